@@ -1,0 +1,28 @@
+name: infdim_bayes
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.12
+  - fenics-dolfinx=0.11
+  - petsc=3.25.*=real_*
+  - petsc4py
+  - mpich
+  - mpi4py
+  - numpy
+  - scipy
+  - pandas
+  - python-gmsh
+  - matplotlib-base
+  - threadpoolctl
+  - tqdm
+  # Tests, checks and packaging
+  - pytest
+  - pytest-timeout
+  - hypothesis
+  - meshio
+  - h5py=*=mpi_mpich_*
+  - ruff
+  - mypy
+  - pip
+  - setuptools

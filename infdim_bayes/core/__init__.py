@@ -1,0 +1,1 @@
+"""What inference works with: models, Gaussians, likelihoods and the posterior."""

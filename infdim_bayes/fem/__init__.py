@@ -1,0 +1,1 @@
+"""Priors, models and sensors on DOLFINx meshes."""

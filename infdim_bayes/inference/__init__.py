@@ -1,0 +1,1 @@
+"""Algorithms on a posterior. They see no mesh and no state."""

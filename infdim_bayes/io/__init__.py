@@ -1,0 +1,1 @@
+"""Readers of meshes and tables, and the results folder."""

@@ -1,0 +1,1 @@
+"""Blocks of vectors, sparse operators, linear solvers, eigensolvers and random keys."""

@@ -1,0 +1,74 @@
+"""Keeping the ranks of a job together when something goes wrong on one of them."""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+from mpi4py import MPI
+
+from .errors import Array, InputError, SolveError
+
+
+@contextmanager
+def together(comm: MPI.Comm) -> Iterator[None]:
+    """Raise on every rank if the body, which must not communicate, raises on any."""
+    failure = None
+    try:
+        yield
+    except Exception as error:
+        failure = error
+    if not comm.allreduce(failure is not None, MPI.LOR):
+        return
+    reports = comm.allgather(failure and (isinstance(failure, SolveError), _describe(failure)))
+    is_solve, message = next(filter(None, reports))
+    raise (SolveError if is_solve else InputError)(message) from failure
+
+
+def _describe(error: Exception) -> str:
+    return str(error) if isinstance(error, InputError | SolveError) else f"{type(error).__name__}: {error}"
+
+
+def on_root[T](comm: MPI.Comm, task: Callable[[], T]) -> T:
+    """Run `task` on rank 0, and give every rank its result or its error."""
+    with together(comm):
+        result = task() if comm.rank == 0 else None
+    return comm.bcast(result)
+
+
+def total(comm: MPI.Comm, local: Any) -> Array:
+    """The sum of an array over the ranks."""
+    result = np.array(local, dtype=np.float64, order="C")
+    if comm.size > 1:
+        comm.Allreduce(MPI.IN_PLACE, result)
+    return result
+
+
+def require_same(comm: MPI.Comm, name: str, array: Array) -> None:
+    """Refuse an array that differs between ranks: they would take different branches, and hang."""
+    if comm.size > 1:
+        first = comm.bcast(array)
+        if not comm.allreduce(np.array_equal(first, array), MPI.LAND):
+            raise InputError(f"{name} must be the same on every rank; seed any random numbers in them")
+
+
+def prepare_job() -> None:
+    """In a parallel job, end all ranks on an uncaught exception and keep BLAS to one thread a rank."""
+    if MPI.COMM_WORLD.size == 1:
+        return
+    report = sys.excepthook
+
+    def abort(*exception: Any) -> None:
+        report(*exception)
+        sys.stdout.flush()
+        sys.stderr.flush()
+        time.sleep(0.2)  # mpirun drops the output that it has not yet passed on
+        MPI.COMM_WORLD.Abort(1)
+
+    sys.excepthook = abort
+    if not any(f"{library}_NUM_THREADS" in os.environ for library in ("OMP", "OPENBLAS", "MKL")):
+        threadpoolctl.threadpool_limits(1)

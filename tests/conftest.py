@@ -1,0 +1,54 @@
+"""A test that takes the `comm` fixture runs in serial, and again under mpirun (see test_parallel.py)."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from mpi4py import MPI
+
+WORLD = MPI.COMM_WORLD
+
+settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
+settings.load_profile("quick")
+os.environ["INFDIM_BAYES_PROGRESS"] = "off"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--split", action="store_true", help="split the last rank off from the others")
+
+
+def pytest_collection_modifyitems(items):
+    if WORLD.size > 1:
+        items[:] = [item for item in items if "comm" in item.fixturenames]
+
+
+def pytest_runtest_logreport(report):
+    """A rank that fails alone would leave the others waiting."""
+    if report.failed and WORLD.size > 1:
+        print(f"\n{report.nodeid} failed on rank {WORLD.rank}\n{report.longreprtext}", file=sys.__stderr__)
+        sys.__stderr__.flush()
+        os._exit(1)
+
+
+@pytest.fixture(scope="session")
+def comm(request):
+    if request.config.getoption("--split"):
+        return WORLD.Split(int(WORLD.rank == WORLD.size - 1))
+    return WORLD
+
+
+@pytest.fixture
+def folder(comm, tmp_path):
+    """A temporary folder that the ranks of `comm` share."""
+    return comm.bcast(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    """Other people's data, which the project does not hold."""
+    path = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip("the public data are not in ../shared/data")
+    return path
