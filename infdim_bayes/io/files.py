@@ -1,0 +1,39 @@
+"""What every reader asks of its file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import InputError
+
+type FilePath = str | os.PathLike[str]
+
+
+@contextmanager
+def reading(path: FilePath, max_bytes: int) -> Iterator[Path]:
+    """Give `path` if it is a file of a readable size, and put its name before the errors of the body."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path must be the name of a file, not {path!r}")
+    file = Path(os.path.expanduser(path))
+    try:
+        _check(file, max_bytes)
+        yield file
+    except OSError as error:
+        raise InputError(f"{file}: the file cannot be read: {error.strerror}") from None
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from None
+
+
+def _check(file: Path, max_bytes: int) -> None:
+    if not file.exists():
+        raise InputError("no such file" + ("" if file.is_absolute() else f" in {Path.cwd()}"))
+    if not file.is_file():
+        raise InputError("this is a folder, not a file" if file.is_dir() else "this is not a regular file")
+    size = file.stat().st_size
+    if not size:
+        raise InputError("the file is empty")
+    if size > max_bytes:
+        raise InputError(
+            f"the file is too large: {size / 2**20:.0f} MiB, over the limit of {max_bytes >> 20} MiB"
+        )

@@ -1,0 +1,299 @@
+"""From a Gmsh .msh file to arrays.
+
+The Gmsh library is not used: it runs any file that it does not recognise as a script, keeps one session
+for the whole process, and merges the groups that a 2.2 file gives to the elements of one entity.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import Array, InputError
+
+type Indices = NDArray[np.int64]
+type Groups = dict[tuple[int, int], list[int]]  # (dimension, entity) -> its physical tags
+
+NO_TAG = -1
+
+
+class Kind(NamedTuple):
+    """A type of element."""
+
+    shape: str
+    dim: int
+    degree: int
+    nodes: int
+
+
+# Gmsh's numbers for the elements of degree 1, 2 and 3, each with its count of nodes.
+_TYPES = {
+    ("point", 0): {15: 1},
+    ("interval", 1): {1: 2, 8: 3, 26: 4},
+    ("triangle", 2): {2: 3, 9: 6, 21: 10},
+    ("quadrilateral", 2): {3: 4, 10: 9, 36: 16},
+    ("tetrahedron", 3): {4: 4, 11: 10, 29: 20},
+    ("hexahedron", 3): {5: 8, 12: 27, 92: 64},
+    ("prism", 3): {6: 6, 13: 18, 90: 40},
+    ("pyramid", 3): {7: 5, 14: 14, 118: 30},
+}
+_KINDS = {
+    number: Kind(shape, dim, degree, nodes)
+    for (shape, dim), types in _TYPES.items()
+    for degree, (number, nodes) in enumerate(types.items(), 1)
+}
+_SECTION = re.compile(rb"\$(\w+)[ \t\r]*\n")
+_HEADER = re.compile(rb"\$MeshFormat\s+(\d[\d.]*)\s+([01])\s+([48])\s")
+
+
+class Block(NamedTuple):
+    """Elements of one kind, with their nodes in Gmsh's order. One in several groups is repeated."""
+
+    kind: Kind
+    nodes: Indices
+    tags: Indices
+
+
+@dataclass(frozen=True)
+class MeshFile:
+    """What a file holds. `blocks` refer to nodes by their `numbers`, which label the rows of `points`."""
+
+    numbers: Indices
+    points: Array
+    blocks: list[Block]
+    names: dict[tuple[int, int], str]  # (dimension, tag) -> name
+    entities: Counter[int]  # dimension -> how many entities the geometry has, if the file says
+
+
+def read_msh(file: Path) -> MeshFile:
+    """Read format 2.2 or 4.1, ASCII or binary."""
+    content = file.read_bytes()
+    version, binary, size = _format(content)
+    sections = _sections(content)
+
+    def numbers(name: str, text_type: type = np.float64) -> _Numbers:
+        if name not in sections:
+            raise InputError(f"there is no ${name} section: the file is truncated, or holds no mesh")
+        return _Numbers(name, sections[name], binary, size, text_type)
+
+    names = _names(sections.get("PhysicalNames", b""))
+    if version == 2:
+        labels, points = _nodes_2(numbers("Nodes"))
+        blocks = list(_elements_2(numbers("Elements", np.int64), names))
+        return MeshFile(labels, points, blocks, names, Counter())
+    groups = _entities(numbers("Entities")) if "Entities" in sections else {}
+    entities = Counter(dim for dim, _ in groups)
+    if "PartitionedEntities" in sections:
+        groups |= _entities(numbers("PartitionedEntities"))
+    labels, points = _nodes_4(numbers("Nodes"))
+    blocks = list(_elements_4(numbers("Elements", np.int64), groups))
+    return MeshFile(labels, points, blocks, names, entities)
+
+
+def _format(content: bytes) -> tuple[int, bool, int]:
+    """The major version, whether the file is binary, and the bytes in one of its counts."""
+    header = _HEADER.search(content, 0, 2**16)
+    if not header:
+        raise InputError(
+            "this is not a Gmsh mesh: it has no $MeshFormat header. "
+            "To mesh a .geo script, run: gmsh -3 script.geo"
+        )
+    version, binary = header[1].decode(), header[2] == b"1"
+    if version not in ("2", "2.0", "2.1", "2.2", "4.1"):
+        raise InputError(f"Gmsh format {version} is not supported; save the mesh in format 4.1 or 2.2")
+    if binary and not content.startswith(b"\1\0\0\0", header.end()):
+        raise InputError("the binary data are damaged or big-endian; save the mesh as ASCII")
+    return int(version[0]), binary, int(header[3])
+
+
+def _sections(content: bytes) -> dict[str, bytes]:
+    """The bodies of the sections that describe the mesh."""
+    sections: dict[str, bytes] = {}
+    position = 0
+    while start := _SECTION.search(content, position):
+        name, closing = start[1].decode(), b"$End" + start[1]
+        end = content.find(closing, start.end())
+        if end < 0:
+            raise InputError(f"the file is truncated: its ${name} section has no end")
+        if name in ("PhysicalNames", "Entities", "PartitionedEntities", "Nodes", "Elements"):
+            body = content[start.end() : end]
+            if sections.setdefault(name, body) != body:
+                raise InputError(f"there are several ${name} sections; save the mesh again with Gmsh")
+        position = end + len(closing)
+    return sections
+
+
+def _names(body: bytes) -> dict[tuple[int, int], str]:
+    entries = re.findall(
+        r'^[ \t]*([0-3])[ \t]+(\d+)[ \t]+"(.+)"', body.decode(errors="replace"), re.MULTILINE
+    )
+    return {(int(dim), int(tag)): name for dim, tag, name in entries}
+
+
+class _Numbers:
+    """The numbers of a section, taken in order. Only a binary file heeds their types."""
+
+    def __init__(self, name: str, body: bytes, binary: bool, size: int, text_type: type) -> None:
+        self.name, self.body, self.binary, self.size_type = name, body, binary, f"<i{size}"
+        self.position = 0
+        try:
+            self.data = np.frombuffer(body, np.uint8) if binary else np.fromstring(body, text_type, sep=" ")
+        except ValueError:
+            raise self.damaged("has text where a number should be") from None
+
+    def damaged(self, cause: str) -> InputError:
+        return InputError(f"the file is damaged: its ${self.name} section {cause}")
+
+    def rest(self, dtype: Any) -> NDArray[Any]:
+        """All that is left, without taking it."""
+        rest = self.data[self.position :]
+        return rest[: len(rest) - len(rest) % np.dtype(dtype).itemsize].view(dtype) if self.binary else rest
+
+    def take(self, count: int, dtype: Any) -> NDArray[Any]:
+        rest = self.rest(dtype)
+        if not 0 <= count <= len(rest):
+            raise self.damaged("is shorter than its counts say")
+        self.position += count * (rest.itemsize if self.binary else 1)
+        return rest[:count]
+
+    def whole(self, values: NDArray[Any]) -> Indices:
+        if values.dtype.kind == "f" and not np.all((np.abs(values) < 2**53) & (values == np.floor(values))):
+            raise self.damaged("has a fraction where a whole number should be")
+        return values.astype(np.int64, copy=False)
+
+    def ints(self, count: int) -> list[int]:
+        return self.whole(self.take(count, "<i4")).tolist()
+
+    def sizes(self, count: int) -> Indices:
+        return self.whole(self.take(count, self.size_type))
+
+    def size(self) -> int:
+        return int(self.sizes(1)[0])
+
+    def first_line(self) -> int:
+        """The count that opens a section of format 2.2, which is text in a binary file too."""
+        if not self.binary:
+            return self.size()
+        if not (line := re.match(rb"(\d{1,18})\s", self.body)):
+            raise self.damaged("does not start with a count")
+        self.position = line.end()
+        return int(line[1])
+
+    def finish(self) -> None:
+        if self.body[self.position :].strip() if self.binary else self.position < len(self.data):
+            raise self.damaged("is longer than its counts say")
+
+
+def _kind(number: int) -> Kind:
+    if number in range(16, 20):
+        raise InputError("serendipity elements are not supported; mesh with Mesh.SecondOrderIncomplete = 0")
+    if number not in _KINDS:
+        raise InputError(
+            f"Gmsh element type {number} is not supported; use complete elements of order 1 to 3"
+        )
+    return _KINDS[number]
+
+
+def _nodes_2(section: _Numbers) -> tuple[Indices, Array]:
+    count = section.first_line()
+    if section.binary:
+        records = section.take(count, [("number", "<i4"), ("point", "<f8", 3)])
+        numbers, points = records["number"], records["point"]
+    else:
+        table = section.take(4 * count, "<f8").reshape(count, 4)
+        numbers, points = table[:, 0], table[:, 1:]
+    section.finish()
+    return section.whole(numbers), points
+
+
+def _elements_2(section: _Numbers, names: dict[tuple[int, int], str]) -> Iterator[Block]:
+    left = section.first_line()
+    while left > 0:
+        kind, tag_count, table = _similar_elements(section)
+        tags = np.abs(table[:, 0], dtype=np.int64) if tag_count else np.full(len(table), NO_TAG)
+        if (kind.dim, 0) not in names:
+            tags[tags == 0] = NO_TAG
+        yield Block(kind, table[:, tag_count:].astype(np.int64), tags)
+        left -= len(table)
+    section.finish()
+
+
+def _similar_elements(section: _Numbers) -> tuple[Kind, int, NDArray[Any]]:
+    """Take the next elements that share a layout: their kind, count of tags, and rows of tags and nodes."""
+    rest = section.rest("<i4")
+    if len(rest) < 3:
+        raise section.damaged("is shorter than its counts say")
+    first, second, tag_count = rest[:3].tolist()
+    kind = _kind(first if section.binary else second)
+    columns = tag_count + kind.nodes
+    # A binary record is (type, count, tags) and that many numbered rows; a line is (number, type, tags, row).
+    width, layout = (
+        (3 + second * (1 + columns), slice(0, 3)) if section.binary else (3 + columns, slice(1, 3))
+    )
+    if tag_count < 0 or not 3 < width <= len(rest):
+        raise section.damaged("is shorter than its counts say")
+    count = _leading_equal_rows(rest[: len(rest) // width * width].reshape(-1, width)[:, layout])
+    table = section.take(count * width, "<i4").reshape(count, width)[:, 3:]
+    return kind, tag_count, table.reshape(-1, 1 + columns)[:, 1:] if section.binary else table
+
+
+def _leading_equal_rows(table: NDArray[Any]) -> int:
+    """How many rows equal the first before one differs, found in a time proportional to the answer."""
+    count = 1
+    while count < len(table):
+        differs = (table[count : 8 * count] != table[0]).any(axis=1)
+        if differs.any():
+            return count + int(differs.argmax())
+        count *= 8
+    return len(table)
+
+
+def _entities(section: _Numbers) -> Groups:
+    partitioned = section.name == "PartitionedEntities"
+    if partitioned:
+        section.size()
+        section.ints(2 * section.size())  # ghost entities
+    groups = {}
+    for dim, count in enumerate(section.sizes(4)):
+        for _ in range(count):
+            entity, parent_dim = section.ints(1)[0], dim
+            if partitioned:
+                parent_dim = section.ints(2)[0]
+                section.ints(section.size())  # partitions
+            section.take(6 if dim else 3, "<f8")  # bounding box
+            tags = section.ints(section.size())
+            # The sign of a tag is an orientation. A cut between partitions bears the tags of what it cuts.
+            groups[dim, entity] = [abs(tag) for tag in tags] if parent_dim == dim else []
+            if dim:
+                section.ints(section.size())  # boundary
+    section.finish()
+    return groups
+
+
+def _nodes_4(section: _Numbers) -> tuple[Indices, Array]:
+    numbers, points = [np.empty(0, np.int64)], [np.empty((0, 3))]
+    for _ in range(section.sizes(4)[0]):
+        dim, _, parametric = section.ints(3)
+        if dim not in range(4):
+            raise section.damaged(f"has an entity of dimension {dim}")
+        count, width = section.size(), 3 + dim * bool(parametric)
+        numbers.append(section.sizes(count))
+        points.append(section.take(count * width, "<f8").reshape(count, width)[:, :3])
+    section.finish()
+    return np.concatenate(numbers), np.concatenate(points)
+
+
+def _elements_4(section: _Numbers, groups: Groups) -> Iterator[Block]:
+    for _ in range(section.sizes(4)[0]):
+        dim, entity, number = section.ints(3)
+        kind, count = _kind(number), section.size()
+        nodes = section.sizes(count * (1 + kind.nodes)).reshape(count, 1 + kind.nodes)[:, 1:]
+        if count:
+            for tag in groups.get((dim, entity)) or [NO_TAG]:
+                yield Block(kind, nodes, np.full(count, tag))
+    section.finish()
