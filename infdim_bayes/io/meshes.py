@@ -3,7 +3,7 @@
 import warnings
 from collections import Counter
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import basix.ufl
 import dolfinx
@@ -53,6 +53,7 @@ class _Arrays:
     kind: Kind
     points: Array
     cells: Indices
+    links: int  # the most cells that share a facet
     cell_layers: list[_Tagged]
     facet_layers: list[_Tagged]
     groups: dict[str, PhysicalGroup]
@@ -109,16 +110,17 @@ def _arrange(content: MeshFile) -> _Arrays:
     used[cells] = True
     renumber = np.where(used, np.cumsum(used) - 1, -1)
     cells, facets = renumber[cells][:, cell_perm_array(cell_type, kind.nodes)], renumber[facets]
-    if (np.diff(np.sort(cells[:, :corners])) == 0).any():
-        raise InputError("a cell is degenerate: it has the same node at two of its corners")
 
-    cell_ids, facet_ids = _first_copies(cells[:, :corners]), _first_copies(facets)
+    cell_ids, facet_ids = _identities(cells[:, :corners]), _identities(facets)
     cell_layers = _layers(cells[:, :corners], cell_ids, cell_tags)
     facet_layers = _layers(facets, facet_ids, facet_tags)
+    points, cells = _coordinates(content.points[used], kind.dim), cells[_firsts(cell_ids)]
+    _check_nodes(kind, cells, len(points))
     return _Arrays(
         kind,
-        _coordinates(content.points[used], kind.dim),
-        cells[cell_ids == np.arange(len(cells))],
+        points,
+        cells,
+        _cells_at_a_facet(kind, cells, may_branch=points.shape[1] > kind.dim),
         cell_layers,
         [_on_mesh(layer) for layer in facet_layers],
         {name: PhysicalGroup(*group) for group, name in sorted(content.names.items())},
@@ -144,6 +146,8 @@ def _cell_kind(content: MeshFile) -> Kind:
         raise InputError(f"mixed cell types are not supported, and the mesh has: {listed}")
     if kinds[0].shape in ("prism", "pyramid"):
         raise InputError(f"{kinds[0].shape} cells are not supported; use tetrahedra or hexahedra")
+    if kinds[0].shape == "hexahedron" and kinds[0].degree > 2:
+        raise InputError("hexahedra of order 3 are not supported; use order 1 or 2")
     return kinds[0]
 
 
@@ -198,14 +202,51 @@ def _coordinates(points: Array, dim: int) -> Array:
     return points[:, : max([dim, *(np.flatnonzero(matters) + 1)])]
 
 
-def _first_copies(vertices: Indices) -> Indices:
-    """For each row, the first row that has the same vertices in any order."""
-    keys = np.sort(vertices)
-    order = np.lexsort(keys.T)
-    is_new = np.diff(keys[order], axis=0, prepend=-2).any(axis=1)
-    first = np.empty_like(order)
-    first[order] = order[is_new][np.cumsum(is_new) - 1]
-    return first
+def _identities(vertices: Indices) -> Indices:
+    """Number the rows in order of appearance; those with the same vertices in any order share a number."""
+    numbers = np.zeros(len(vertices), np.int64)
+    for column in np.sort(vertices).T:
+        numbers = pd.factorize((numbers << 32) + column)[0]
+    return numbers
+
+
+def _firsts(identities: Indices) -> Indices:
+    """The row in which each identity first appears."""
+    return np.flatnonzero(np.diff(np.maximum.accumulate(identities), prepend=-1))
+
+
+def _element(kind: Kind) -> Any:
+    return basix.ufl.element("Lagrange", kind.shape, kind.degree, basix.LagrangeVariant.equispaced)
+
+
+def _entity_nodes(cells: Indices, local: list[list[int]]) -> Indices:
+    """One row for each cell and each of its `local` lists of nodes."""
+    return cells[:, local].reshape(-1, len(local[0]))
+
+
+def _check_nodes(kind: Kind, cells: Indices, count: int) -> None:
+    """Refuse cells unless each node lies on one vertex, edge, face or cell: DOLFINx would corrupt memory."""
+    if (np.diff(np.sort(cells)) == 0).any():
+        raise InputError("a cell is degenerate: it has the same node twice")
+    element, expected, agree = _element(kind).basix_element, 0, True
+    for corners, inner in zip(basix.topology(element.cell_type), element.entity_dofs, strict=True):
+        if inner[0]:
+            entities = _identities(_entity_nodes(cells, corners))
+            nodes, firsts = np.sort(_entity_nodes(cells, inner)), _firsts(entities)
+            agree &= np.array_equal(nodes, nodes[firsts[entities]])
+            expected += nodes[firsts].size
+    if not agree or expected != count:
+        raise InputError(
+            "the mesh is not conforming: neighbouring cells disagree on their higher-order nodes"
+        )
+
+
+def _cells_at_a_facet(kind: Kind, cells: Indices, may_branch: bool) -> int:
+    facets = _entity_nodes(cells, basix.topology(_element(kind).cell_type)[kind.dim - 1])
+    most = int(np.bincount(_identities(facets)).max())
+    if most > 2 and not may_branch:
+        raise InputError(f"cells overlap: {most} of them share one facet")
+    return most
 
 
 def _layers(vertices: Indices, entities: Indices, tags: Indices) -> list[_Tagged]:
@@ -226,23 +267,23 @@ def _on_mesh(layer: _Tagged) -> _Tagged:
 
 
 def _distribute(arrays: _Arrays, comm: MPI.Comm) -> Domain:
-    dim, coordinates = arrays.kind.dim, arrays.points.shape[1]
-    element = basix.ufl.element(
-        "Lagrange",
-        arrays.kind.shape,
-        arrays.kind.degree,
-        basix.LagrangeVariant.equispaced,
-        shape=(coordinates,),
-    )
-    links = 2 if coordinates == dim else None  # curves and surfaces in space may branch
-    partitioner = (
-        dolfinx.mesh.create_cell_partitioner(GhostMode.shared_facet, links) if comm.size > 1 else None
-    )
+    dim, links = arrays.kind.dim, max(arrays.links, 2)
+    element = basix.ufl.blocked_element(_element(arrays.kind), arrays.points.shape[1:])
+    if comm.size == 1:
+        partitioner = None
+    elif arrays.links == 1:  # no cell has a neighbour, which ParMETIS refuses
+        partitioner = dolfinx.mesh.create_cell_partitioner(_all_on_root, GhostMode.none, links)
+    else:
+        partitioner = dolfinx.mesh.create_cell_partitioner(GhostMode.shared_facet, links)
     mesh = dolfinx.mesh.create_mesh(comm, arrays.cells, element, arrays.points, partitioner, links)
     mesh.topology.create_connectivity(dim - 1, dim)
     cell_tags = _mesh_tags(mesh, dim, arrays.cell_layers, "cell_tags")
     facet_tags = _mesh_tags(mesh, dim - 1, arrays.facet_layers, "facet_tags")
     return Domain(mesh, cell_tags, facet_tags, arrays.groups)
+
+
+def _all_on_root(comm: MPI.Comm, parts: int, graph: Any, ghosting: bool) -> Any:
+    return dolfinx.cpp.graph.AdjacencyList_int32(np.zeros(graph.num_nodes, np.int32))
 
 
 def _mesh_tags(mesh: Mesh, dim: int, layers: list[_Tagged], name: str) -> MeshTags:

@@ -1,15 +1,11 @@
 """Reading measurements from a text table."""
 
-import csv
-import io
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,16 +13,15 @@ from numpy.typing import ArrayLike, NDArray
 from ..errors import Array, InputError, finite_array
 from ..fem.sensors import Points
 from .files import FilePath, reading
+from .tables import Header, find_header, read_columns, read_text
 
 MAX_BYTES = 2**28
-MAX_LINES = 5_000_000
-HEADER_LINES = 1000  # the header is among this many lines
 COLUMNS = ("x", "y", "z", "t", "component", "source", "value", "std")
 
 _NO_READING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none"}
-_COMMENT = re.compile(r'^[ \t]*"?#(?!N/A).*', re.MULTILINE)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
+_MARK = re.compile(r"([.,])\d+([eEdD][+-]?\d+)?$")
+_THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}([.,]\d{3})+")
 _SPELLINGS = str.maketrans("\N{MINUS SIGN}dD", "-ee")
 
 
@@ -45,12 +40,6 @@ class Observations:
     values: Array
     std: Array | None
     dropped: int
-
-
-class _Header(NamedTuple):
-    line: int
-    delimiter: str
-    names: list[str]
 
 
 @dataclass(frozen=True)
@@ -93,9 +82,7 @@ def read_observations(
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal must be "." or ",", not {decimal!r}')
     with reading(path, MAX_BYTES) as file:
-        text = _text(file)
-        header = _find_header(text, renamed)
-        table = _read_rows(text, header, _positions(header, renamed))
+        table, header = _read_table(read_text(file), renamed)
         keep = [cell.lower() not in _NO_READING for cell in table.cells["value"]]
         if not any(keep):
             raise InputError(f"there are no readings below the header in line {header.line}")
@@ -138,59 +125,16 @@ def _given_std(std: ArrayLike, keep: list[bool]) -> Array:
     return finite_array("std", np.broadcast_to(noise, rows))
 
 
-def _text(file: Path) -> str:
-    if file.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
-        raise InputError("workbooks are not supported; save the sheet as CSV")
-    text = file.read_text(encoding="utf-8-sig", errors="replace")
-    if "\0" in text:
-        raise InputError("this is binary or UTF-16, not a UTF-8 text table; save it as CSV in UTF-8")
-    if text.count("\n") > MAX_LINES:
-        raise InputError(f"the file is too large: it has more than the limit of {MAX_LINES:,} lines")
-    return text
+def _read_table(text: str, renamed: dict[str, str | None]) -> tuple[_Table, Header]:
+    wanted = {key: name for key in COLUMNS if (name := renamed.get(key, key)) is not None}
+    header = find_header(text, required=[wanted["x"], wanted["value"]], known=wanted.values())
+    positions = _positions(header, renamed)
+    cells, lines = read_columns(text, header, positions)
+    names = {key: header.names[position] for key, position in positions.items()}
+    return _Table(cells, names, np.array(lines, np.int64)), header
 
 
-def _records(text: str, delimiter: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
-    """The line and the stripped cells of each row. The delimiter " " stands for any run of blanks."""
-    lines = io.StringIO(text.replace("\t", " ") if delimiter == " " else text)
-    trimmed = (line.strip() + "\n" for line in lines) if delimiter == " " else lines
-    reader = csv.reader(trimmed, delimiter=delimiter, skipinitialspace=True)
-    line = first_line
-    try:
-        for cells in reader:
-            yield line, list(map(str.strip, cells))
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise InputError(f"line {line}: a quote is not closed, or this is not a table ({error})") from None
-
-
-def _find_header(text: str, renamed: dict[str, str | None]) -> _Header:
-    """The line above the data that best names the columns. A comment serves if no other line does."""
-    wanted = {key: name.strip().casefold() for key in COLUMNS if (name := renamed.get(key, key)) is not None}
-    candidates = []
-    for number, line in enumerate(text[: 2**20].split("\n", HEADER_LINES)[:HEADER_LINES], 1):
-        is_comment = bool(_COMMENT.match(line))
-        bare = re.sub(r'^( *"?)#+', r"\1", line)
-        for delimiter in " |;," if re.search(r"\S\t\t+\S", bare) else " |;,\t":
-            names = next(_records(bare, delimiter, number), (0, []))[1]
-            folded = {name.casefold() for name in names}
-            known = {key for key, name in wanted.items() if name in folded}
-            is_complete = {"x", "value"} <= known
-            rank = (is_complete, is_complete and not is_comment, len(known), delimiter != " ")
-            if known or (len(names) > 1 and not is_comment):
-                candidates.append((rank, _Header(number, delimiter, names)))
-        if candidates and not is_comment and max(candidates)[0][0] and _is_data(line):
-            break
-    if not candidates:
-        raise InputError(f"there is no header with the columns {wanted['x']!r} and {wanted['value']!r}")
-    rank, header = max(candidates, key=lambda pair: (pair[0], pair[1].line * (1 if pair[0][0] else -1)))
-    return header
-
-
-def _is_data(line: str) -> bool:
-    return sum(math.isfinite(_number(word, ".")) for word in re.split(r'[\s,;|"]+', line)) > 1
-
-
-def _positions(header: _Header, renamed: dict[str, str | None]) -> dict[str, int]:
+def _positions(header: Header, renamed: dict[str, str | None]) -> dict[str, int]:
     """Where each column is. Those that the caller names are taken first, by exact spelling if possible."""
     positions: dict[str, int] = {}
     for key in sorted(COLUMNS, key=lambda key: key not in renamed):
@@ -217,31 +161,12 @@ def _positions(header: _Header, renamed: dict[str, str | None]) -> dict[str, int
     return positions
 
 
-def _read_rows(text: str, header: _Header, positions: dict[str, int]) -> _Table:
-    body = "".join(text.split("\n", header.line)[header.line :])
-    width = max(i for i, name in enumerate(header.names, 1) if name)
-    cells: dict[str, list[str]] = {key: [] for key in positions}
-    targets = [(cells[key], position) for key, position in positions.items()]
-    lines = []
-    for line, row in _records(_COMMENT.sub("", body), header.delimiter, header.line + 1):
-        if not any(row):
-            continue
-        if len(row) < width or any(row[width:]):
-            raise InputError(
-                f"line {line} has {len(row)} columns, but the header in line {header.line} has {width}"
-            )
-        lines.append(line)
-        for column, position in targets:
-            column.append(row[position])
-    return _Table(cells, {key: header.names[i] for key, i in positions.items()}, np.array(lines, np.int64))
-
-
 def _decimal_mark(table: _Table, delimiter: str) -> str:
     """The mark of the first number that has one which cannot be a thousands separator."""
     doubt = None
     for row, cells in enumerate(zip(*table.cells.values(), strict=True)):
         for key, cell in zip(table.cells, cells, strict=True):
-            if not (mark := re.search(r"([.,])\d+([eEdD][+-]?\d+)?$", cell)):
+            if cell.isdigit() or not (mark := _MARK.search(cell)):
                 continue
             if not _THOUSANDS.fullmatch(cell) or (mark[1] == "." and delimiter != ";"):
                 return mark[1]
@@ -270,7 +195,7 @@ def _numbers(table: _Table, key: str, mark: str) -> Array:
     if not np.isfinite(values).all():
         row = int(np.isfinite(values).argmin())
         if math.isfinite(_number(table.cells[key][row], "," if mark == "." else ".")):
-            raise table.error(key, row, f"is ambiguous, since the decimal mark of this file is {mark!r}")
+            raise table.error(key, row, f"is ambiguous: the decimal mark here is {mark!r}; use no other mark")
         raise table.error(key, row, "is not a finite number")
     if key == "std" and (values <= 0).any():
         raise table.error(key, int((values <= 0).argmax()), "is not positive")
