@@ -12,8 +12,10 @@ import pandas as pd
 from dolfinx.io.gmsh import PhysicalGroup, cell_perm_array
 from dolfinx.mesh import GhostMode, Mesh, MeshTags
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from ..errors import Array, InputError
+from ..fem.locate import bounding_boxes
 from ..parallel import together
 from .files import FilePath, reading
 from .msh import NO_TAG, Block, Indices, Kind, MeshFile, read_msh
@@ -31,12 +33,26 @@ class Domain:
         cell_tags: The cells' groups. A cell in several groups is listed once for each.
         facet_tags: The facets' groups, likewise.
         physical_groups: The dimension and tag of each named group.
+        diameter: The diagonal of the box around the mesh.
     """
 
     mesh: Mesh
     cell_tags: MeshTags
     facet_tags: MeshTags
     physical_groups: dict[str, PhysicalGroup]
+    diameter: float
+
+    def facets(self, group: str | int) -> NDArray[np.int32]:
+        """This rank's facets in the physical group with this name or tag, which must exist. Collective."""
+        tags = self.facet_tags
+        present = sorted(set().union(*self.mesh.comm.allgather(np.unique(tags.values).tolist())))
+        names = {name: tag for name, (dim, tag) in self.physical_groups.items() if dim == tags.dim}
+        tag = ({str(tag): tag for tag in present} | names).get(str(group))
+        if tag is None or tag not in present:
+            raise InputError(
+                f"no facets are in the group {group!r}; the tags are {present}, with names {names}"
+            )
+        return tags.find(tag)
 
 
 class _Tagged(NamedTuple):
@@ -279,7 +295,8 @@ def _distribute(arrays: _Arrays, comm: MPI.Comm) -> Domain:
     mesh.topology.create_connectivity(dim - 1, dim)
     cell_tags = _mesh_tags(mesh, dim, arrays.cell_layers, "cell_tags")
     facet_tags = _mesh_tags(mesh, dim - 1, arrays.facet_layers, "facet_tags")
-    return Domain(mesh, cell_tags, facet_tags, arrays.groups)
+    lower, upper = bounding_boxes(mesh)[1]
+    return Domain(mesh, cell_tags, facet_tags, arrays.groups, float(np.linalg.norm(upper - lower)))
 
 
 def _all_on_root(comm: MPI.Comm, parts: int, graph: Any, ghosting: bool) -> Any:

@@ -1,0 +1,53 @@
+"""Infer an aquifer's log transmissivity m from the heads u measured in its wells.
+
+Uniform recharge drains into a river: -div(exp(m) grad u) = 1, with u = 0 on the river and no flow through
+the rest of the boundary.
+"""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ufl
+from dolfinx import fem
+
+import infdim_bayes as ib
+
+MESHES = Path(__file__).resolve().parents[1] / "meshes"
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--mesh", default=MESHES / "aquifer.msh", help="a Gmsh mesh")
+parser.add_argument("--observations", default=MESHES / "aquifer_heads.csv", help="a table: x, y, value, std")
+parser.add_argument("--output", default="results", help="the folder for the results")
+parser.add_argument(
+    "--river", help='the name or tag of the boundary with u = 0 (default: "river", or else 1)'
+)
+parser.add_argument("--recharge", type=float, default=1.0, help="the right-hand side")
+parser.add_argument("--noise", type=float, help="the heads' standard deviation (default: the table's)")
+parser.add_argument("--std", type=float, default=1.0, help="the prior's standard deviation")
+parser.add_argument(
+    "--length", type=float, help="its correlation length (default: a quarter of the diameter)"
+)
+args = parser.parse_args()
+
+domain = ib.read_mesh(args.mesh)
+data = ib.read_observations(args.observations, std=args.noise)
+V = fem.functionspace(domain.mesh, ("Lagrange", 2))
+Q = fem.functionspace(domain.mesh, ("Lagrange", 1))
+facets = domain.facets(args.river or ("river" if "river" in domain.physical_groups else 1))
+river = fem.dirichletbc(0.0, fem.locate_dofs_topological(V, domain.facet_tags.dim, facets), V)
+recharge = fem.Constant(domain.mesh, np.float64(args.recharge))
+
+
+def darcy(u: Any, m: Any, v: Any) -> ufl.Form:
+    return (ufl.exp(m) * ufl.inner(ufl.grad(u), ufl.grad(v)) - recharge * v) * ufl.dx
+
+
+model = ib.SteadyPDE(darcy, state=V, parameter=Q, bcs=[river], observe=data.sensors)
+prior = ib.MaternPrior(Q, std=args.std, length=args.length or domain.diameter / 4)
+posterior = ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std))
+
+approximation = ib.laplace(posterior)
+ib.save(args.output, approximation)
+if domain.mesh.comm.rank == 0:
+    print(f"{approximation}\nThe fields, summary.json and overview.png are in {args.output}")

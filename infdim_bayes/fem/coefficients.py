@@ -1,0 +1,65 @@
+"""The coefficients of priors, which may vary in space, as checked UFL expressions."""
+
+from typing import Any
+
+import basix
+import numpy as np
+import ufl
+from dolfinx import fem
+from mpi4py import MPI
+
+from ..errors import Array, InputError, finite_array
+from .cells import Cells
+from .fields import FieldSpace, require_on_mesh
+from .jit import JIT_OPTIONS
+
+
+def scalar_coefficient(space: FieldSpace, name: str, value: Any, *, may_vanish: bool = False) -> Any:
+    """A positive number, function of x, field or UFL expression."""
+    if callable(value) and not isinstance(value, ufl.core.expr.Expr):
+        linear = FieldSpace(fem.functionspace(space.mesh, ("Lagrange", 1)))
+        value = linear.wrap(linear.unwrap(value, name).array[:, 0], name)
+    coefficient, samples = _coefficient(space, name, value, ())
+    least = space.comm.allreduce(samples.min(initial=np.inf), MPI.MIN)
+    if least < 0 or (least == 0 and not may_vanish):
+        raise InputError(
+            f"{name} must be {'at least 0' if may_vanish else 'positive'}, but reaches {least:g}"
+        )
+    return coefficient
+
+
+def anisotropy_coefficient(space: FieldSpace, value: Any) -> Any:
+    """A symmetric positive definite matrix, matrix-valued function of x, field or UFL expression."""
+    dim = space.mesh.geometry.dim
+    if callable(value) and not isinstance(value, ufl.core.expr.Expr):
+        function, tensors = value, FieldSpace(fem.functionspace(space.mesh, ("Lagrange", 1, (dim, dim))))
+        entries = tensors.unwrap(lambda x: np.reshape(function(x), (dim * dim, x.shape[1])), "anisotropy")
+        value = tensors.wrap(entries.array[:, 0], "anisotropy")
+    coefficient, samples = _coefficient(
+        space, "anisotropy", np.eye(dim) if value is None else value, (dim, dim)
+    )
+    symmetric = np.abs(samples - samples.mT).max(initial=0.0) <= 1e-10 * np.abs(samples).max(initial=0.0)
+    if not space.comm.allreduce(bool(symmetric and (np.linalg.eigvalsh(samples) > 0).all()), MPI.LAND):
+        raise InputError("anisotropy must be symmetric and positive definite everywhere")
+    return coefficient
+
+
+def _coefficient(space: FieldSpace, name: str, value: Any, shape: tuple[int, ...]) -> tuple[Any, Array]:
+    """The UFL expression, and its values at points inside this rank's cells."""
+    mesh = space.mesh
+    if isinstance(value, fem.Constant) or not isinstance(value, ufl.core.expr.Expr):
+        # A Python number in a form would be compiled into it, anew for each value.
+        value = fem.Constant(mesh, finite_array(name, getattr(value, "value", value)).copy())
+    if value.ufl_shape != shape:
+        raise InputError(f"{name} must be {f'a matrix of shape {shape}' if shape else 'a scalar'}, "
+                         f"but has shape {value.ufl_shape}")  # fmt: skip
+    if isinstance(value, fem.Constant):
+        return value, np.reshape(value.value, (1, *shape))
+    require_on_mesh(value, mesh, name)
+    cells = Cells(mesh)
+    points, _ = basix.make_quadrature(cells.type, 4)
+    expression = fem.Expression(value, points, comm=mesh.comm, jit_options=JIT_OPTIONS)
+    samples = expression.eval(mesh, np.arange(cells.count, dtype=np.int32)).reshape(-1, *shape)
+    if not space.comm.allreduce(bool(np.isfinite(samples).all()), MPI.LAND):
+        raise InputError(f"{name} has values that are not finite")
+    return value, samples

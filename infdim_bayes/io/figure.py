@@ -1,0 +1,87 @@
+"""The overview picture of a result. It needs no display, and leaves Matplotlib's global state alone."""
+
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from mpl_toolkits.mplot3d.art3d import Poly3DCollection
+
+from ..errors import Array
+from ..inference.results import MapResult
+from .surfaces import Patches
+
+COLOURS = {"std": "magma"}
+TITLES = {"mean": "Mean", "std": "Standard deviation", "map": "MAP point"}
+
+
+def overview(fields: dict[str, Patches], fit: MapResult | None, eigenvalues: Array | None) -> Figure:
+    """The fields, then the spectrum or else the convergence, then the fit to the data."""
+    count = len(fields) + (2 if fit else 0)
+    rows, columns = (2, -(-count // 2)) if count > 3 else (1, count)
+    figure = Figure(figsize=(5.6 * columns, 4.2 * rows), layout="constrained")
+    slots = ((rows, columns, index) for index in range(1, count + 1))
+    sensors = getattr(fit.posterior.model, "sensors", None) if fit else None
+    for name, field in fields.items():
+        axes = figure.add_subplot(*next(slots), projection="3d" if field.points.shape[2] == 3 else None)
+        _draw_field(axes, field, COLOURS.get(name, "viridis"), getattr(sensors, "points", None))
+        axes.set_title(TITLES.get(name, name) + (f" ({field.remark})" if field.remark else ""))
+    if fit:
+        axes = figure.add_subplot(*next(slots))
+        if eigenvalues is None:
+            _draw_convergence(axes, fit)
+        else:
+            _draw_spectrum(axes, eigenvalues)
+        _draw_fit(figure.add_subplot(*next(slots)), fit)
+    return figure
+
+
+def _draw_field(axes: Any, field: Patches, colours: str, sensors: Array | None) -> None:
+    points, values, _ = field
+    axes.set_xlabel("x")
+    if points.shape[2] == 1:
+        order = np.lexsort((points.mean(axis=1).repeat(2), points.ravel()))
+        axes.plot(points.ravel()[order], values.ravel()[order])
+        if sensors is not None:
+            axes.plot(sensors[:, 0], 0 * sensors[:, 0], "k^", transform=axes.get_xaxis_transform())
+        return
+    axes.set_ylabel("y")
+    if points.shape[1] == 2:
+        image = axes.scatter(*points.mean(axis=1).T, c=values.mean(axis=1), cmap=colours)
+    elif points.shape[2] == 3:
+        image = axes.add_collection3d(
+            Poly3DCollection(points, array=values.mean(axis=1), cmap=colours, aa=False)
+        )
+    else:
+        x, y = points.reshape(-1, 2).T
+        triangles = np.arange(len(x)).reshape(-1, 3)
+        image = axes.tripcolor(x, y, triangles, values.ravel(), shading="gouraud", cmap=colours)
+        if sensors is not None and len(sensors) <= 2000:
+            axes.scatter(*sensors[:, :2].T, s=min(14, 2000 / len(sensors)), c="w", edgecolors="k", lw=0.5)
+    if np.ptp(points, axis=(0, 1)).min() > np.ptp(points, axis=(0, 1)).max() / 8:
+        axes.set_aspect("equal")
+    axes.figure.colorbar(image, ax=axes, shrink=0.85)
+
+
+def _draw_spectrum(axes: Any, eigenvalues: Array) -> None:
+    for sign, label in ((1, "positive"), (-1, "negative")):
+        if len(sizes := np.sort(sign * eigenvalues[sign * eigenvalues > 0])[::-1]):
+            axes.plot(np.arange(1, len(sizes) + 1), sizes, ".", label=label)
+    axes.axhline(1, color="grey", linestyle="--", label="data and prior weigh equally")
+    axes.set(yscale="log", xlabel="number", ylabel="size of eigenvalue")
+    axes.set_title(f"Spectrum: the data dominate {np.sum(eigenvalues > 1)} directions")
+    axes.legend()
+
+
+def _draw_convergence(axes: Any, fit: MapResult) -> None:
+    axes.plot([iterate.gradient_norm or np.nan for iterate in fit.history], "o-")
+    axes.set(yscale="log", xlabel="Newton step", ylabel="norm of the gradient", title="Convergence")
+
+
+def _draw_fit(axes: Any, fit: MapResult) -> None:
+    residuals = fit.posterior.likelihood.residuals(fit.prediction)
+    axes.axhspan(-2, 2, color="0.92", label="two standard deviations of the noise")
+    axes.axhline(0, color="grey", linewidth=0.8)
+    axes.plot(fit.prediction, residuals, ".")
+    axes.set(xlabel="predicted value", ylabel="(measured - predicted) / noise")
+    axes.set_title(f"Data fit: root mean square {np.sqrt(np.mean(residuals**2)):.2f}")
+    axes.legend(loc="upper right")

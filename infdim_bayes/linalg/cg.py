@@ -1,0 +1,98 @@
+"""Conjugate gradients for I + compact operators, with a preconditioner that learns from each solve."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..errors import Array
+from ..parallel import on_root
+from .blocks import Block, Operator
+from .spectrum import gram
+
+MEMORY = 300
+"""The most search directions that a preconditioner remembers. Each takes two vectors."""
+ENERGY_SHARE = 0.1
+"""The share of the attainable decrease of the quadratic that a solve may leave, by the preconditioner's estimate."""
+
+
+@dataclass(frozen=True)
+class Preconditioner:
+    """An approximate inverse, positive definite in the inner product `mass`.
+
+    It is (I + F F*)^-1 for a low-rank F, followed by one block BFGS update for each earlier solve.
+    """
+
+    mass: Operator
+    factor: Block
+    core: Array  # (I + F* F)^-1/2
+    updates: tuple[tuple[Block, Block], ...] = ()  # conjugate directions of unit curvature, and their images
+
+    @staticmethod
+    def of(factor: Block, mass: Operator) -> "Preconditioner":
+        squares = gram(factor, mass)
+        values, vectors = on_root(factor.space.comm, lambda: tuple(np.linalg.eigh(squares)))
+        return Preconditioner(mass, factor, vectors / np.sqrt(1 + np.maximum(values, 0.0)))
+
+    def __call__(self, residual: Block) -> Block:
+        shares = []
+        for directions, images in reversed(self.updates):
+            shares.append(directions.pair(self.mass(residual)))
+            residual = residual - images @ shares[-1]
+        result = residual - self.factor @ (self.core @ (self.core.T @ self.factor.pair(self.mass(residual))))
+        for (directions, images), share in zip(self.updates, reversed(shares), strict=True):
+            result = result + directions @ (share - images.pair(self.mass(result)))
+        return result
+
+    def updated(self, directions: Block, images: Block) -> "Preconditioner":
+        updates = (*self.updates, (directions, images))
+        while sum(block.width for block, _ in updates) > MEMORY:
+            updates = updates[1:]
+        return replace(self, updates=updates)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    solution: Block
+    iterations: int
+    residual_norm: float
+    is_definite: bool  # no direction of negative curvature was met
+    preconditioner: Preconditioner  # having learned from this solve
+
+
+def conjugate_gradients(
+    operator: Operator, load: Block, preconditioner: Preconditioner, *, goal: float, floor: float, limit: int
+) -> Outcome:
+    """Solve until the curvature is not positive, `limit` iterations are spent, or the residual is small.
+
+    A residual's norm of `floor` is enough. One of `goal` is enough once the error's energy is small too: the
+    residual alone shows little but the few largest eigenvalues.
+
+    Each direction is made conjugate to all earlier ones. With eigenvalues spread over many decades, plain
+    CG loses conjugacy and finds the same large ones again and again.
+    """
+    mass, space = preconditioner.mass, load.space
+    directions, images = space.zeros(limit), space.zeros(limit)
+    solution, residual = space.zeros(), load
+    size = float(np.sqrt(residual.pair(mass(residual)).item()))
+    count, energy, is_definite = 0, 0.0, True
+    while size > floor and count < limit:
+        direction = preconditioner(residual)
+        if size <= goal and direction.pair(mass(residual)).item() <= ENERGY_SHARE * energy:
+            break
+        for _ in range(2):
+            direction = direction - directions[:count] @ images[:count].pair(mass(direction))
+        image, dual = operator(direction), mass(direction)
+        curvature = image.pair(dual).item()
+        if not curvature > 1e-8 * direction.pair(dual).item():
+            is_definite = False
+            break
+        length = residual.pair(dual).item() / curvature
+        energy += length**2 * curvature
+        solution, residual = solution + length * direction, residual - length * image
+        size = float(np.sqrt(residual.pair(mass(residual)).item()))
+        directions.array[:, [count]] = direction.array / np.sqrt(curvature)
+        images.array[:, [count]] = image.array / np.sqrt(curvature)
+        count += 1
+    if count and is_definite:
+        preconditioner = preconditioner.updated(directions[np.arange(count)], images[np.arange(count)])
+    return Outcome(solution, count, size, is_definite, preconditioner)

@@ -1,0 +1,71 @@
+"""Distributed sparse matrices, applied to blocks."""
+
+from collections.abc import Callable
+
+import numpy as np
+import scipy.sparse
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from ..errors import Array
+from .blocks import Block, Space
+
+_homes: list[MPI.Comm] = []
+
+
+def home_comm(comm: MPI.Comm) -> MPI.Comm:
+    """The communicator on which to make PETSc objects for the ranks of `comm`. Collective.
+
+    In parallel, PETSc frees a dropped object only when all ranks ask, through the object's communicator.
+    With one lasting communicator for each group of ranks, every call here can free all that was dropped,
+    also what belonged to a mesh that is gone.
+    """
+    home = next((known for known in _homes if comm.Compare(known) in (MPI.IDENT, MPI.CONGRUENT)), None)
+    if home is None:
+        home = comm.Dup()
+        _homes.append(home)
+    PETSc.garbage_cleanup(home)
+    return home
+
+
+class SparseMatrix:
+    """The matrix of a bilinear form: it takes primal vectors of `columns` to dual vectors of `rows`."""
+
+    def __init__(self, mat: PETSc.Mat, rows: Space, columns: Space) -> None:
+        self.mat = mat
+        self.rows = rows
+        self.columns = columns
+        self._right, self._left = mat.createVecs()
+
+    def __matmul__(self, block: Block) -> Block:
+        return Block(self.rows, self.multiply(block.expect(self.columns, dual=False)), dual=True)
+
+    def transpose(self, block: Block) -> Block:
+        """Apply the transpose."""
+        values = self.multiply(block.expect(self.rows, dual=False), transpose=True)
+        return Block(self.columns, values, dual=True)
+
+    def multiply(self, values: Array, *, transpose: bool = False) -> Array:
+        """The product with bare owned rows, in Fortran order."""
+        return self.by_column(self.mat.multTranspose if transpose else self.mat.mult, values, transpose)
+
+    def by_column(
+        self, action: Callable[[PETSc.Vec, PETSc.Vec], None], values: Array, transpose: bool
+    ) -> Array:
+        """Call `action(x, y)` on each column as a PETSc vector, and collect the results."""
+        source, target = (self._left, self._right) if transpose else (self._right, self._left)
+        result = np.empty((target.getLocalSize(), values.shape[1]), order="F")
+        for column in range(values.shape[1]):
+            source.array_w[:] = values[:, column]
+            action(source, target)
+            result[:, column] = target.array_r
+        return result
+
+    def diagonal(self) -> Array:
+        self.mat.getDiagonal(self._left)
+        return self._left.array_r.copy()
+
+    def owned_rows(self) -> scipy.sparse.csr_array:
+        """A copy of this rank's rows, with global column indices."""
+        starts, columns, values = self.mat.getValuesCSR()
+        return scipy.sparse.csr_array((values, columns, starts), shape=(len(starts) - 1, self.columns.size))

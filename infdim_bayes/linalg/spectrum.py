@@ -1,0 +1,203 @@
+"""The eigenpairs of a compact self-adjoint operator H, to the accuracy that (I + H)^-1 needs.
+
+`mass` is the inner product. Both routes keep the eigenvalues beyond half the tolerance in size. What they
+leave out changes every quadratic form of (I + H)^-1 by at most the tolerance, relatively.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from mpi4py import MPI
+
+from ..errors import Array, SolveError
+from ..parallel import on_root
+from .blocks import Block, Operator, slices
+
+BLOCK_WIDTH = 16
+
+
+@dataclass(frozen=True)
+class Spectrum:
+    """The kept eigenpairs, and sums over all eigenvalues, kept or not."""
+
+    values: Array  # descending
+    vectors: Block  # orthonormal
+    log_det: float  # the sum of log(1 + value)
+    effective_dimension: float  # the sum of value / (1 + value)
+    log_det_error: float = 0.0  # the standard error, where the tail is estimated
+
+
+def gram(block: Block, mass: Operator) -> Array:
+    """The inner products of all columns."""
+    matrix = np.zeros((block.width, block.width))
+    for part in slices(block.width, 64):
+        matrix[part.start :, part] = block[part.start :].pair(mass(block[part]))
+    return np.tril(matrix) + np.tril(matrix, -1).T
+
+
+def factored_spectrum(factor: Block, mass: Operator, tolerance: float, max_rank: int | None) -> Spectrum:
+    """The complete spectrum of H = F F*, for F with few columns."""
+    comm = factor.space.comm
+    values, rotation = _eigh(comm, gram(factor, mass))
+    if values[0] > 1e8:
+        # The Gram matrix has lost the small eigenvalues. That of the rotated columns is graded, and has not.
+        factor = factor @ rotation
+        graded = gram(factor, mass)
+        lengths = np.sqrt(np.maximum(graded.diagonal(), np.finfo(float).tiny))
+        squares, axes = _eigh(comm, graded / lengths / lengths[:, None])
+        root = np.sqrt(np.maximum(squares, 0.0))[:, None] * axes.T * lengths
+        _, singular, rows = on_root(comm, lambda: tuple(np.linalg.svd(root)))
+        values, rotation = singular**2, rows.T
+    values = np.maximum(values, 0.0)
+    kept = _kept(values, tolerance, max_rank)
+    vectors = factor @ (rotation[:, kept] / np.sqrt(values[kept]))
+    return Spectrum(
+        values[kept], vectors, float(np.log1p(values).sum()), float(np.sum(values / (1 + values)))
+    )
+
+
+def krylov_spectrum(
+    apply: Operator,
+    mass: Operator,
+    noise: Callable[[range], Block],
+    tolerance: float,
+    max_rank: int | None,
+    proceed: Callable[[int, float], bool],
+) -> Spectrum | None:
+    """The spectrum by block Lanczos, grown until fresh random probes find nothing more.
+
+    Args:
+        apply: Takes `mass(z)` to H z.
+        noise: Gives numbered dual vectors whose covariance is `mass`.
+        proceed: Is told the number of products so far and the size of what is unresolved.
+            If it answers no, the result is None.
+    """
+    lanczos = _Lanczos(apply, mass, noise(range(0)), floor=1e-3 * tolerance)
+    while True:
+        before = lanczos.done
+        probes = noise(range(lanczos.products, lanczos.products + BLOCK_WIDTH))
+        log_det, dimension, error = lanczos.probe(probes)
+        lanczos.advance()
+        if (
+            np.abs(np.linalg.eigvalsh(lanczos.matrix[before : lanczos.done, before:])).max(initial=0)
+            < tolerance / 2
+        ):
+            break
+        while True:
+            values, _, couplings = lanczos.ritz()
+            _kept(values, tolerance, max_rank)
+            unresolved = float(np.linalg.norm(couplings, 2)) if couplings.size else 0.0
+            if not proceed(lanczos.products, unresolved):
+                return None
+            if unresolved < tolerance / 6:
+                break
+            goal = 1.08 * lanczos.done  # a dense eigenproblem at every step would cost more than the steps
+            while lanczos.done < min(goal, lanczos.basis.width):
+                lanczos.advance()
+    values, rotation, _ = lanczos.ritz()
+    kept = _kept(values, tolerance, max_rank)
+    return Spectrum(
+        values[kept], lanczos.basis[: lanczos.done] @ rotation[:, kept], log_det, dimension, error
+    )
+
+
+class _Lanczos:
+    """An orthonormal `basis` whose first `done` vectors satisfy H basis[:done] = basis @ matrix."""
+
+    def __init__(self, apply: Operator, mass: Operator, like: Block, floor: float) -> None:
+        self._apply, self._mass, self._floor = apply, mass, floor
+        self._store = like.space.zeros(0)
+        self.basis = self._store
+        self.matrix = np.zeros((0, 0))
+        self.done = 0
+        self.products = 0
+
+    def advance(self) -> None:
+        """Apply H to the basis vectors that it has not met, and add what is new in the images."""
+        fresh = self.basis[self.done :]
+        if not fresh.width:
+            return
+        images = self._images(self._mass(fresh))
+        self._extend(images)
+        self.matrix = np.hstack([self.matrix, self.basis.pair(self._mass(images))])
+        self.done += fresh.width
+
+    def probe(self, noise: Block) -> tuple[float, float, float]:
+        """Add the images of random vectors, and estimate from them the sums that `Spectrum` holds.
+
+        Beyond the basis H is small, so a second-order expansion serves, with Hutchinson's estimates of
+        that part's trace and squared Frobenius norm.
+        """
+        values, _, couplings = self.ritz()
+        known = self.basis[: self.done]
+        noise = noise - self._mass(known @ known.pair(noise))
+        images = self._project(self._images(noise), known)
+        traces = images.pair_columns(noise)
+        square = images.pair_columns(self._mass(images)).mean()
+        self._extend(images)
+        leaks = np.sum(couplings**2, axis=0)
+        log_det = np.log1p(values).sum() - leaks.sum() + traces.mean() - square / 2
+        dimension = np.sum((values - leaks) / (1 + values)) - leaks.sum() + traces.mean() - square
+        return float(log_det), float(dimension), float(np.sqrt(2 * square / noise.width))
+
+    def ritz(self) -> tuple[Array, Array, Array]:
+        """Ritz values, their vectors' coefficients, and their residuals over sqrt(1 + value)."""
+        square = self.matrix[: self.done]
+        values, rotation = _eigh(self.basis.space.comm, (square + square.T) / 2)
+        if len(values) and values[-1] <= -1:
+            raise SolveError(
+                f"the Hessian is not positive definite here (an eigenvalue is {values[-1]:.3g}, below -1), so "
+                "this point is no minimum and has no Laplace approximation; pass another start"
+            )
+        return values, rotation, self.matrix[self.done :] @ rotation / np.sqrt(1 + values)
+
+    def _images(self, duals: Block) -> Block:
+        self.products += duals.width
+        return Block.join([self._apply(duals[part]) for part in slices(duals.width)])
+
+    def _project(self, block: Block, basis: Block) -> Block:
+        return block - basis @ basis.pair(self._mass(block))
+
+    def _extend(self, block: Block) -> None:
+        """Add the span of `block`. A Gram matrix resolves few digits, so each pass takes the longest part."""
+        space = block.space
+        limit = min(self.basis.width + block.width, space.size)
+        floor = max(self._floor**2, 1e-28 * block.pair_columns(self._mass(block)).max())
+        while self.basis.width < limit:
+            block = self._project(block, self.basis)
+            squares, axes = _eigh(space.comm, gram(block, self._mass))
+            count = min(np.sum(squares > max(floor, 1e-10 * squares[0])), limit - self.basis.width)
+            if not count:
+                break
+            new = self._project(block @ (axes[:, :count] / np.sqrt(squares[:count])), self.basis)
+            squares, axes = _eigh(space.comm, gram(new, self._mass))
+            if sound := np.sum(squares > 0.25):  # else rounding had left them inside the basis
+                self._append(new @ (axes[:, :sound] / np.sqrt(squares[:sound])))
+
+    def _append(self, new: Block) -> None:
+        old, width = self.basis.width, self.basis.width + new.width
+        if width > self._store.width:
+            self._store = new.space.zeros(2 * width)
+            self._store.array[:, :old] = self.basis.array
+        self._store.array[:, old:width] = new.array
+        self.basis = self._store[:width]
+        self.matrix = np.vstack([self.matrix, np.zeros((new.width, self.matrix.shape[1]))])
+
+
+def _eigh(comm: MPI.Comm, matrix: Array) -> tuple[Array, Array]:
+    """Eigenpairs in descending order. One rank computes them, so that all have the same signs."""
+    values, vectors = on_root(comm, lambda: tuple(np.linalg.eigh(matrix)))
+    return values[::-1].copy(), vectors[:, ::-1].copy()
+
+
+def _kept(values: Array, tolerance: float, max_rank: int | None) -> np.ndarray:
+    kept = np.abs(values) > tolerance / 2
+    if max_rank is not None and kept.sum() > max_rank:
+        left = values[np.argsort(-np.abs(values))][max_rank : kept.sum()]
+        raise SolveError(
+            f"max_rank={max_rank} leaves out at least {len(left)} eigenvalues that tolerance={tolerance:g} "
+            f"needs. The largest of them is about {left[0]:.4g}, so the variance in its direction would be wrong "
+            f"by a factor of {1 + left[0]:.4g}. Raise max_rank, or leave it out"
+        )
+    return kept
