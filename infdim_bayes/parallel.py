@@ -48,7 +48,12 @@ def total(comm: MPI.Comm, local: Any) -> Array:
     return result
 
 
-def require_same(comm: MPI.Comm, name: str, array: Array) -> None:
+def global_numbers(comm: MPI.Comm, count: int) -> np.ndarray:
+    """The places of this rank's `count` items, when those of all ranks are listed in rank order."""
+    return sum(comm.allgather(count)[: comm.rank]) + np.arange(count)
+
+
+def require_same(comm: MPI.Comm, name: str, array: np.ndarray) -> None:
     """Refuse an array that differs between ranks: they would take different branches, and hang."""
     if comm.size > 1:
         first = comm.bcast(array)

@@ -11,7 +11,7 @@ from ..linalg.blocks import Block
 from ..parallel import require_same
 from .gaussian import Prior
 from .likelihood import Likelihood
-from .model import Model, Pullback
+from .model import Linearization, Model, Pullback
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,9 @@ class Evaluation:
         self.whitened = whitened
         prior = posterior.prior
         self.parameter = prior.center + prior.shift(whitened)
-        self.linearization = posterior.model.at(self.parameter, near.linearization if near else None)
+        self.linearization: Linearization = posterior.model.at(
+            self.parameter, near.linearization if near else None
+        )
         with np.errstate(over="ignore", invalid="ignore"):
             self._phi = posterior.likelihood.at(self.linearization.value)
         self.misfit = posterior.weight * self._phi.value
@@ -92,10 +94,6 @@ class Evaluation:
             changes = self.linearization.jacobian(directions)
             images = self.linearization.transpose(weight * phi.root(phi.root_transpose(changes)))
         return prior.root_transpose(images)
-
-    def hessian(self, directions: Block, *, full: bool) -> Block:
-        """The cost's Hessian in the prior's metric, on primal whitened vectors."""
-        return directions + self.curvature(self.posterior.prior.mass(directions), full=full)
 
     def sensitivities(self, rows: slice) -> Block:
         """These columns of F, where the Gauss-Newton `curvature` is F F'. Each costs one adjoint solve."""

@@ -9,6 +9,7 @@ from petsc4py import PETSc
 
 from ..errors import Array
 from ..linalg.sparse import home_comm
+from ..parallel import global_numbers
 from .cells import Cells, Indices
 from .locate import Places
 
@@ -34,7 +35,7 @@ def global_dofs(space: Any, dofs: Indices) -> Indices:
 def evaluation_matrix(space: Any, places: Places, components: Indices) -> PETSc.Mat:
     """One row for each of this rank's `places`, which reads that component there. Collective."""
     mesh, comm = space.mesh, space.mesh.comm
-    numbers = (comm.exscan(len(places)) or 0) + np.arange(len(places))
+    numbers = global_numbers(comm, len(places))
     masks = [places["rank"] == rank for rank in range(comm.size)]
     received = comm.alltoall([(numbers[mask], places[mask], components[mask]) for mask in masks])
     numbers, found, wanted = (np.concatenate(column) for column in zip(*received, strict=True))

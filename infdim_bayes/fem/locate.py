@@ -1,5 +1,6 @@
 """Finding the cell of a point, on whichever rank it lies. Every tolerance is relative to the mesh."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,7 @@ class Locator:
         flat = cells.corner_weights(cells.element.points) @ nodes[:, : len(cells.corners)]
         return 2 * float(np.abs(nodes - flat).max(initial=0.0))
 
-    def _ask(self, points: Array, rows: list[Indices], *, outside: bool) -> Places:
+    def _ask(self, points: Array, rows: Sequence[Indices], *, outside: bool) -> Places:
         """Send `rows[r]` of the points to rank r, and keep the best answer for each."""
         questions = self.comm.alltoall([points[chosen] for chosen in rows])
         centres = KDTree(self.cells.nodes().mean(axis=1)) if outside and self.cells.count else None
@@ -102,7 +103,7 @@ class Locator:
             reference, gaps = self.cells.nearest(cells, points[rows], outside=centres is not None)
             distance = np.linalg.norm(gaps, axis=1)
             found["distance"] = np.where(distance > self._rounding, distance, 0.0)
-            found["label"] = scramble(self.cells.vertex_labels(cells).sum(axis=1))
+            found["label"] = scramble(self.cells.vertex_labels(cells).sum(axis=1, dtype=np.uint64))
             found["rank"], found["cell"], found["reference"] = self.comm.rank, cells, padded(reference)
             if self._is_manifold and centres is not None:
                 found["hovers"] = self._hovers(cells, reference, gaps)

@@ -74,5 +74,7 @@ def _labels(cells: Cells, element: basix.finite_element.FiniteElement, component
     """A label for each cell, node and component: from the cell's vertices, and the node's share of each."""
     shares = np.rint(cells.corner_weights(element.points) * 2**20).astype(np.uint64)
     vertices = cells.vertex_labels()
-    nodes = np.stack([scramble(vertices ^ scramble(share)).sum(axis=1) for share in shares], axis=1)
+    nodes = np.stack(
+        [scramble(vertices ^ scramble(share)).sum(axis=1, dtype=np.uint64) for share in shares], axis=1
+    )
     return scramble(nodes[:, :, None] ^ scramble(np.arange(components, dtype=np.uint64)))

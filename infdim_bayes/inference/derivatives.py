@@ -11,7 +11,7 @@ from ..errors import Array, SolveError
 from ..linalg.blocks import Block
 from ..linalg.random import Key
 
-STEPS = 2.0 ** -np.arange(1, 25)
+STEPS = np.logspace(-1, -24, 24, base=2)
 ROUNDING_STEPS = (1e-12, 3e-12, 1e-11)
 
 

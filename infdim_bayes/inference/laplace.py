@@ -10,6 +10,7 @@ from ..errors import Array, InputError, positive_number, whole_number
 from ..linalg.blocks import Block, slices
 from ..linalg.random import Key
 from ..linalg.spectrum import Spectrum
+from ..parallel import global_numbers
 from ..progress import Progress
 from .curvature import misfit_spectrum
 from .newton import search
@@ -114,7 +115,7 @@ class LaplaceApproximation(GaussianMeasure):
     def _recompute(self, variances: Array, rows: np.ndarray) -> None:
         """Where the subtraction cancelled, use the squared length of that row of the square root."""
         comm, prior = self.space.comm, self._prior
-        numbers = (comm.exscan(len(rows)) or 0) + np.arange(len(rows))
+        numbers = global_numbers(comm, len(rows))
         for part in slices(comm.allreduce(len(rows))):
             mine = (part.start <= numbers) & (numbers < part.stop)
             units = self.space.zeros(part.stop - part.start, dual=True)

@@ -1,4 +1,9 @@
-"""The MAP point, by inexact Newton-CG in the prior's metric with a line search."""
+"""The MAP point, by inexact Newton-CG in the prior's metric with a line search.
+
+From the prior mean, the first steps see only a share of the misfit, which grows to 1. Precise data make the
+cost a narrow curved valley. Undamped steps reach it far from the minimum, having fitted their own
+linearisation error with a rough field, and must then creep along it.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -12,13 +17,11 @@ from ..linalg.blocks import Block
 from ..linalg.cg import Outcome, Preconditioner, conjugate_gradients
 from ..progress import Progress, decades
 from .curvature import data_space_fits, gauss_newton_factor
+from .line_search import line_search, tempered_cost
 from .results import Iterate, MapResult
 from .start import earlier_map, warm_start
 
 MOST_CG_ITERATIONS = 200
-MOST_TRIALS = 25
-ROUNDING = 1e-9
-"""Changes of the cost below this share of it may be rounding. The gradient then judges a step."""
 
 
 def find_map(
@@ -73,16 +76,18 @@ class _Newton:
     """One search. Only one evaluation is open at a time, so that one factorisation's memory is enough."""
 
     def __init__(self, posterior: Posterior, start: Any, rtol: float) -> None:
-        self.posterior = posterior
-        space = posterior.prior.space
+        self.posterior, self.prior = posterior, posterior.prior
+        space = self.prior.space
         guess, factor = (space.zeros(), space.zeros(0)) if start is None else warm_start(posterior, start)
         reference = None if start is None else self._gradient_at_mean(start)
         self.here = self._evaluate(guess)
         self.reference = self.here.gradient_norm if reference is None else reference
         self.rtol, self.distance = rtol, 100 * np.sqrt(rtol)
         self.target = min(rtol * self.reference, self.distance)
-        self.preconditioner = Preconditioner.of(factor, posterior.prior.mass)
+        self.preconditioner = Preconditioner.of(factor, self.prior.mass)
+        self.share = self._balanced_share() if start is None else 1.0
         self.is_near = factor.width > 0
+        self.is_quadratic = False
         self.history: list[Iterate] = []
         self._record()
 
@@ -96,89 +101,95 @@ class _Newton:
         if earlier is not None and earlier.posterior is self.posterior:
             return earlier.reference_gradient
         try:
-            with self.posterior.at(self.posterior.prior.space.zeros()) as mean:
+            with self.posterior.at(self.prior.space.zeros()) as mean:
                 return mean.gradient_norm
         except SolveError:
             return None  # a start may be what makes the model solvable
 
+    def _balanced_share(self) -> float:
+        """The share at which the misfit pulls about as hard as the prior. The numbers are empirical."""
+        pull = 30 + 0.3 * self.here.prior_cost
+        return pull / max(self.here.misfit, pull)
+
+    def _set_share(self, share: float) -> None:
+        share = min(share, 1.0)
+        if share > self.share:
+            self.preconditioner = self.preconditioner.scaled(share / self.share)
+            self.share = share
+
     def run(self, max_iterations: int, report: Progress) -> None:
-        while True:
-            self._show(report)
-            if self.here.gradient_norm <= self.target:
-                return
+        self._show(report)
+        while self.here.gradient_norm > self.target:
             if len(self.history) > max_iterations:
                 raise SolveError(f"max_iterations={max_iterations} was reached")
             if not self._step():
                 return
+            self._show(report)
 
     def _step(self) -> bool:
         """Take one step. False means that the point is the minimiser as far as rounding can tell."""
-        here, full = self.here, self.is_near
-        outcome = self._solve(full)
-        iterations = outcome.iterations
-        if full and not outcome.is_definite:
-            full = False
-            outcome = self._solve(full)
-            iterations += outcome.iterations
-        self.preconditioner = outcome.preconditioner
-        slope = here.gradient.pair(self.posterior.prior.mass(outcome.solution)).item()
+        here = self.here
+        step, slope, iterations, full = self._direction()
         here.close()
         try:
-            self.here, length = self._line_search(outcome.solution, slope)
+            self.here, length = line_search(here, step, slope, self.share)
         except SolveError:
             is_flat = here.gradient_norm <= self.rtol * max(self.reference, 1.0)
-            if not (is_flat and -slope <= self.distance**2):
+            if self.share == 1 and not (is_flat and -slope <= self.distance**2):
                 raise
             self.here = self._evaluate(here.whitened, here)
-            return False
-        # Gauss-Newton is the safer model while the cost falls fast, and Newton the faster one after that.
-        self.is_near = length == 1 and here.cost - self.here.cost < 0.1 * abs(here.cost)
+            was_tempered = self.share < 1
+            self._set_share(1.0)
+            return was_tempered
         self._record(length, iterations, "full" if full else "gauss_newton")
+
+        before = tempered_cost(here, self.share)
+        drop = before - tempered_cost(self.here, self.share)
+        self.is_quadratic = length == 1 and abs(2 * drop + slope) < -1e-8 * slope
+        # Gauss-Newton is the safer model while the cost falls fast, and Newton the faster one after that.
+        self.is_near = self.share == 1 and length == 1 and drop < 0.1 * abs(before)
+        is_settled = length == 1 and drop < 0.2 * abs(before)
+        self._set_share(
+            1.0 if self.is_quadratic else max(self._balanced_share(), 10 * is_settled * self.share)
+        )
         return True
 
-    def _solve(self, full: bool) -> Outcome:
+    def _direction(self) -> tuple[Block, float, int, bool]:
+        """A step, the tempered cost's slope along it, the CG iterations, and whether the Hessian was full."""
+        here, full, iterations = self.here, self.is_near, 0
+        while True:
+            gradient = here.whitened + self.share * (here.gradient - here.whitened)
+            outcome = self._solve(gradient if self.share < 1 else here.gradient, full)
+            iterations += outcome.iterations
+            self.preconditioner = outcome.preconditioner
+            slope, true_slope = Block.join([gradient, here.gradient]).pair(self.prior.mass(outcome.solution))[
+                :, 0
+            ]
+            if full and not outcome.is_definite:
+                full = False
+            elif self.share < 1 and (true_slope >= 0 or -slope < 0.01 * tempered_cost(here, self.share)):
+                self._set_share(10 * self.share)  # this share has nothing more to give
+            else:
+                return outcome.solution, slope, iterations, full
+
+    def _solve(self, gradient: Block, full: bool) -> Outcome:
         """The Newton step. Where CG costs as much as the whole Jacobian, that becomes the preconditioner."""
         here, data = self.here, self.posterior.model.size
+        forcing = 1e-8 if self.is_quadratic else 0.1 * min(1.0, np.sqrt(self._relative()))
         solve = partial(
             conjugate_gradients,
-            partial(here.hessian, full=full),
-            -here.gradient,
-            goal=0.1 * min(1.0, np.sqrt(self._relative())) * here.gradient_norm,
+            lambda block: block + self.share * here.curvature(self.prior.mass(block), full=full),
+            -gradient,
+            goal=forcing * self.prior.norm(gradient),
             floor=self.target / 2,
         )
         limit = max(data // 2, 10) if data_space_fits(self.posterior) else np.inf
         outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome
-        exact = Preconditioner.of(gauss_newton_factor(here), self.posterior.prior.mass)
+        exact = Preconditioner.of(np.sqrt(self.share) * gauss_newton_factor(here), self.prior.mass)
         again = solve(exact, limit=MOST_CG_ITERATIONS)
         return replace(again, iterations=outcome.iterations + again.iterations)
-
-    def _line_search(self, step: Block, slope: float) -> tuple[Evaluation, float]:
-        here, length = self.here, 1.0
-        noise = ROUNDING * (1 + abs(here.cost))
-        reason = "rounding errors allow no smaller gradient"
-        for attempt in range(MOST_TRIALS):
-            is_tiny = -length * slope <= noise
-            if is_tiny and attempt > 1:
-                break
-            trial = None
-            try:
-                trial = self.posterior.at(here.whitened + length * step, here)
-                rise = trial.cost - here.cost
-                if rise <= (noise if is_tiny else 1e-4 * length * slope):
-                    if trial.gradient_norm < (0.9 * here.gradient_norm if is_tiny else np.inf):
-                        return trial, length
-                elif not is_tiny:
-                    reason = "no step lowers the cost; check_derivatives tells whether the gradient is right"
-                # The minimum of the parabola through the two costs, within safe bounds.
-                length *= np.clip(-length * slope / max(2 * (rise - length * slope), 1e-300), 0.2, 0.5)
-            except SolveError as error:
-                reason = f"the model failed on the trial steps ({error})"
-                length *= 0.25
-            if trial is not None:
-                trial.close()
-        raise SolveError(reason)
 
     def _record(self, *step: Any) -> None:
         here = self.here

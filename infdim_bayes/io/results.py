@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import dolfinx.io
+import numpy as np
 from dolfinx import fem
 from mpi4py import MPI
 
@@ -24,8 +26,10 @@ SUMMARY = "summary.json"
 OWNER = "infdim_bayes"
 
 
-def save(folder: FilePath, result: Any) -> None:
+def save(folder: FilePath, result: Any, *, numbers: Mapping[str, Any] | None = None) -> None:
     """Write `fields.pvd`, `summary.json` and `overview.png` for a MAP result, an approximation or a prior.
+
+    `numbers` of your own, such as a cross-validated error, join those in the summary.
 
     An earlier result in the folder is replaced, once the new one is complete. No other file is touched.
     All ranks call this together, and must see the same folder.
@@ -46,7 +50,7 @@ def save(folder: FilePath, result: Any) -> None:
     try:
         _write_fields(comm, draft, list(fields.values()))
         shown = {name: patches(field) for name, field in fields.items() if name != "variance"}
-        on_root(comm, lambda: _finish(draft, target, result, shown))
+        on_root(comm, lambda: _finish(draft, target, result, shown, numbers or {}))
     finally:
         on_root(comm, lambda: shutil.rmtree(draft, ignore_errors=True))
 
@@ -68,7 +72,9 @@ def _write_fields(comm: MPI.Comm, draft: Path, fields: list[fem.Function]) -> No
     comm.Barrier()
 
 
-def _finish(draft: Path, target: Path, result: Any, shown: dict[str, Any]) -> None:
+def _finish(
+    draft: Path, target: Path, result: Any, shown: dict[str, Any], numbers: Mapping[str, Any]
+) -> None:
     """Add the picture and the summary to the draft, and move it all into place."""
     from .figure import overview  # Matplotlib takes as long to import as all the rest
 
@@ -78,8 +84,8 @@ def _finish(draft: Path, target: Path, result: Any, shown: dict[str, Any]) -> No
         draft / "overview.png", dpi=110
     )
     files = sorted(path.name for path in draft.iterdir())
-    summary = {OWNER: __version__} | _numbers(result) | {"files": files}
-    (draft / SUMMARY).write_text(json.dumps(summary, indent=2, allow_nan=False) + "\n")
+    summary = {**_numbers(result), **numbers, OWNER: __version__, "files": files}
+    (draft / SUMMARY).write_text(json.dumps(summary, indent=2, allow_nan=False, default=_plain) + "\n")
 
     earlier = _earlier_files(target)
     if foreign := [
@@ -111,9 +117,13 @@ def _require_complete(piece: Path) -> None:
 def _numbers(result: Any) -> dict[str, Any]:
     if not hasattr(result, "summary"):
         return {"parameters": result.space.size}
-    return result.summary() | (
-        {"eigenvalues": result.eigenvalues.tolist()} if hasattr(result, "eigenvalues") else {}
-    )
+    return result.summary() | ({"eigenvalues": result.eigenvalues} if hasattr(result, "eigenvalues") else {})
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise InputError(f"numbers must hold numbers, text, lists or dicts, not a {type(value).__name__}")
+    return value.tolist()
 
 
 def _earlier_files(target: Path) -> set[str]:

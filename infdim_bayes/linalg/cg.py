@@ -5,9 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..errors import Array
-from ..parallel import on_root
 from .blocks import Block, Operator
-from .spectrum import gram
+from .spectrum import gram, shared_eigh
 
 MEMORY = 300
 """The most search directions that a preconditioner remembers. Each takes two vectors."""
@@ -29,8 +28,7 @@ class Preconditioner:
 
     @staticmethod
     def of(factor: Block, mass: Operator) -> "Preconditioner":
-        squares = gram(factor, mass)
-        values, vectors = on_root(factor.space.comm, lambda: tuple(np.linalg.eigh(squares)))
+        values, vectors = shared_eigh(factor.space.comm, gram(factor, mass))
         return Preconditioner(mass, factor, vectors / np.sqrt(1 + np.maximum(values, 0.0)))
 
     def __call__(self, residual: Block) -> Block:
@@ -42,6 +40,16 @@ class Preconditioner:
         for (directions, images), share in zip(self.updates, reversed(shares), strict=True):
             result = result + directions @ (share - images.pair(self.mass(result)))
         return result
+
+    def scaled(self, ratio: float) -> "Preconditioner":
+        """The same for I + `ratio` H, where this one is for I + H."""
+        updates = []
+        for directions, images in self.updates:
+            images = directions + ratio * (images - directions)
+            values, axes = shared_eigh(images.space.comm, images.pair(self.mass(directions)))
+            conjugate = axes[:, values > 1e-12 * values[0]] / np.sqrt(values[values > 1e-12 * values[0]])
+            updates.append((directions @ conjugate, images @ conjugate))
+        return replace(Preconditioner.of(np.sqrt(ratio) * self.factor, self.mass), updates=tuple(updates))
 
     def updated(self, directions: Block, images: Block) -> "Preconditioner":
         updates = (*self.updates, (directions, images))

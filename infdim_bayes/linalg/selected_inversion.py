@@ -116,7 +116,10 @@ def _analyse(matrix: scipy.sparse.csr_array) -> tuple[Indices, list[Front]]:
     tops = _front_tops(parents)
     heads, widths = np.unique(tops, return_counts=True)
     ends = np.cumsum(widths)
-    fronts = {head: Front(end - width, end) for head, width, end in zip(heads, widths, ends, strict=True)}
+    fronts = {
+        head: Front(end - width, end)
+        for head, width, end in zip(heads, widths.tolist(), ends.tolist(), strict=True)
+    }
     for head, front in fronts.items():
         if parents[head] >= 0:
             fronts[tops[parents[head]]].children.append(front)

@@ -26,6 +26,7 @@ CHOLMOD = {
     "pc_type": "cholesky",
     "pc_factor_mat_solver_type": "cholmod",
     "mat_cholmod_factor": "supernodal",  # the simplicial one takes indefinite matrices, without pivoting
+    "mat_cholmod_print": 0,
 }
 
 

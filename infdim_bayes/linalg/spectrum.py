@@ -39,13 +39,13 @@ def gram(block: Block, mass: Operator) -> Array:
 def factored_spectrum(factor: Block, mass: Operator, tolerance: float, max_rank: int | None) -> Spectrum:
     """The complete spectrum of H = F F*, for F with few columns."""
     comm = factor.space.comm
-    values, rotation = _eigh(comm, gram(factor, mass))
+    values, rotation = shared_eigh(comm, gram(factor, mass))
     if values[0] > 1e8:
         # The Gram matrix has lost the small eigenvalues. That of the rotated columns is graded, and has not.
         factor = factor @ rotation
         graded = gram(factor, mass)
         lengths = np.sqrt(np.maximum(graded.diagonal(), np.finfo(float).tiny))
-        squares, axes = _eigh(comm, graded / lengths / lengths[:, None])
+        squares, axes = shared_eigh(comm, graded / lengths / lengths[:, None])
         root = np.sqrt(np.maximum(squares, 0.0))[:, None] * axes.T * lengths
         _, singular, rows = on_root(comm, lambda: tuple(np.linalg.svd(root)))
         values, rotation = singular**2, rows.T
@@ -144,7 +144,7 @@ class _Lanczos:
     def ritz(self) -> tuple[Array, Array, Array]:
         """Ritz values, their vectors' coefficients, and their residuals over sqrt(1 + value)."""
         square = self.matrix[: self.done]
-        values, rotation = _eigh(self.basis.space.comm, (square + square.T) / 2)
+        values, rotation = shared_eigh(self.basis.space.comm, (square + square.T) / 2)
         if len(values) and values[-1] <= -1:
             raise SolveError(
                 f"the Hessian is not positive definite here (an eigenvalue is {values[-1]:.3g}, below -1), so "
@@ -166,12 +166,12 @@ class _Lanczos:
         floor = max(self._floor**2, 1e-28 * block.pair_columns(self._mass(block)).max())
         while self.basis.width < limit:
             block = self._project(block, self.basis)
-            squares, axes = _eigh(space.comm, gram(block, self._mass))
+            squares, axes = shared_eigh(space.comm, gram(block, self._mass))
             count = min(np.sum(squares > max(floor, 1e-10 * squares[0])), limit - self.basis.width)
             if not count:
                 break
             new = self._project(block @ (axes[:, :count] / np.sqrt(squares[:count])), self.basis)
-            squares, axes = _eigh(space.comm, gram(new, self._mass))
+            squares, axes = shared_eigh(space.comm, gram(new, self._mass))
             if sound := np.sum(squares > 0.25):  # else rounding had left them inside the basis
                 self._append(new @ (axes[:, :sound] / np.sqrt(squares[:sound])))
 
@@ -185,7 +185,7 @@ class _Lanczos:
         self.matrix = np.vstack([self.matrix, np.zeros((new.width, self.matrix.shape[1]))])
 
 
-def _eigh(comm: MPI.Comm, matrix: Array) -> tuple[Array, Array]:
+def shared_eigh(comm: MPI.Comm, matrix: Array) -> tuple[Array, Array]:
     """Eigenpairs in descending order. One rank computes them, so that all have the same signs."""
     values, vectors = on_root(comm, lambda: tuple(np.linalg.eigh(matrix)))
     return values[::-1].copy(), vectors[:, ::-1].copy()

@@ -1,0 +1,47 @@
+"""Backtracking along a step, past failed solves and down to rounding."""
+
+import numpy as np
+
+from ..core.posterior import Evaluation
+from ..errors import SolveError
+from ..linalg.blocks import Block
+
+MOST_TRIALS = 25
+ROUNDING = 1e-9
+"""Changes of the cost below this share of it may be rounding. The gradient then judges a step."""
+
+
+def tempered_cost(point: Evaluation, share: float) -> float:
+    """The cost with only a share of the misfit."""
+    return point.prior_cost + share * point.misfit
+
+
+def line_search(here: Evaluation, step: Block, slope: float, share: float) -> tuple[Evaluation, float]:
+    """An open evaluation that meets Armijo's rule for the tempered cost, and the length that reached it.
+
+    The true cost does not rise either. `here` may be closed. Raises `SolveError` if no length will do.
+    """
+    length, noise = 1.0, ROUNDING * (1 + abs(here.cost))
+    reason = "rounding errors allow no smaller gradient"
+    for attempt in range(MOST_TRIALS):
+        is_tiny = -length * slope <= share * noise
+        if is_tiny and attempt > 1:
+            break
+        trial = None
+        try:
+            trial = here.posterior.at(here.whitened + length * step, here)
+            rise = tempered_cost(trial, share) - tempered_cost(here, share)
+            if trial.cost <= here.cost + noise and (is_tiny or rise <= 1e-4 * length * slope):
+                if trial.gradient_norm < (0.9 * here.gradient_norm if is_tiny else np.inf):
+                    return trial, length
+            elif not is_tiny:
+                reason = "no step lowers the cost; check_derivatives tells whether the gradient is right"
+            # The minimum of the parabola through the two costs, within safe bounds.
+            bend = 2 * (rise - length * slope)
+            length *= float(np.clip(-length * slope / bend, 0.2, 0.5)) if bend > 0 else 0.5
+        except SolveError as error:
+            reason = f"the model failed on the trial steps ({error})"
+            length *= 0.25
+        if trial is not None:
+            trial.close()
+    raise SolveError(reason)
