@@ -20,8 +20,6 @@ dependencies:
   - pytest
   - pytest-timeout
   - hypothesis
-  - meshio
-  - h5py=*=mpi_mpich_*
   - ruff
   - mypy
   - pip

@@ -5,7 +5,6 @@ the rest of the boundary.
 """
 
 import argparse
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,10 +13,11 @@ from dolfinx import fem
 
 import infdim_bayes as ib
 
-MESHES = Path(__file__).resolve().parents[1] / "meshes"
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--mesh", default=MESHES / "aquifer.msh", help="a Gmsh mesh")
-parser.add_argument("--observations", default=MESHES / "aquifer_heads.csv", help="a table: x, y, value, std")
+parser.add_argument("--mesh", default=ib.EXAMPLES / "aquifer.msh", help="a Gmsh mesh")
+parser.add_argument(
+    "--observations", default=ib.EXAMPLES / "aquifer_heads.csv", help="a table: x, y, value, std"
+)
 parser.add_argument("--output", default="results", help="the folder for the results")
 parser.add_argument(
     "--river", help='the name or tag of the boundary with u = 0 (default: "river", or else 1)'

@@ -1,5 +1,7 @@
 """Bayesian inverse problems governed by PDEs, on DOLFINx, PETSc and MPI."""
 
+from pathlib import Path
+
 from . import parallel
 from .core.likelihood import GaussianNoise
 from .core.posterior import Posterior
@@ -17,7 +19,11 @@ from .io.observations import Observations, read_observations
 from .io.results import save
 from .version import __version__
 
+EXAMPLES = Path(__file__).parent / "examples"
+"""The folder of example meshes and tables."""
+
 __all__ = [
+    "EXAMPLES",
     "ConvergenceError",
     "Domain",
     "EllipticPrior",

@@ -47,9 +47,7 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
         return carry(earlier.whitened), space.zeros(0)
     values = spectrum.values * posterior.weight / earlier.posterior.weight
     count = int(np.sum(values > SMALLEST))
-    factor = carry(spectrum.vectors[:count])
-    factor.array *= np.sqrt(values[:count])
-    return carry(earlier.whitened), factor
+    return carry(earlier.whitened), carry(spectrum.vectors[:count] * np.sqrt(values[:count]))
 
 
 def _coarse_spectrum(earlier: MapResult) -> Spectrum | None:

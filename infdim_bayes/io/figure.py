@@ -79,9 +79,8 @@ def _draw_convergence(axes: Any, fit: MapResult) -> None:
 
 def _draw_fit(axes: Any, fit: MapResult) -> None:
     residuals = fit.posterior.likelihood.residuals(fit.prediction)
-    axes.axhspan(-2, 2, color="0.92", label="two standard deviations of the noise")
+    axes.axhspan(-2, 2, color="0.92")
     axes.axhline(0, color="grey", linewidth=0.8)
     axes.plot(fit.prediction, residuals, ".")
-    axes.set(xlabel="predicted value", ylabel="(measured - predicted) / noise")
+    axes.set(xlabel="predicted value", ylabel="(measured - predicted) / std of the noise")
     axes.set_title(f"Data fit: root mean square {np.sqrt(np.mean(residuals**2)):.2f}")
-    axes.legend(loc="upper right")

@@ -21,13 +21,13 @@ def collect_options(given: Mapping[str, Any] | None, prefix: str) -> Options:
 
 
 @contextmanager
-def installed(options: Options, prefix: str) -> Iterator[PETSc.Options]:
+def installed(options: Options, prefix: str) -> Iterator[None]:
     """Keep `options` in the database while the body runs. PETSc reads some of them as late as a set-up."""
     database = PETSc.Options(prefix)
     for name, value in options.items():
         database[name] = value
     try:
-        yield database
+        yield
     finally:
         for name in options:
             del database[name]

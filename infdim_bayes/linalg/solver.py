@@ -144,7 +144,7 @@ class Solver:
         if method != self._method:
             self._discard()
         self._method = method
-        with installed(method, PREFIX) as database:
+        with installed(method, PREFIX):
             fresh = self._ksp is None
             ksp = self._ksp = self._ksp or PETSc.KSP().create(self.matrix.mat.comm)
             try:
@@ -163,13 +163,14 @@ class Solver:
                 raise InputError(f"PETSc cannot set up a solver for {self._name} with {method}: "
                                  f"{petsc_message(error)}") from None  # fmt: skip
             if fresh:
-                self._report(database)
+                self._report()
         if self._comm.allreduce(ksp.getPC().getFailedReason() != 0, MPI.LOR):
             self._discard()  # MUMPS keeps failing once it has failed
         return self._ksp is not None
 
-    def _report(self, database: PETSc.Options) -> None:
-        unused = [name for name in self._options if not (database.used(name) or name.startswith("mat_"))]
+    def _report(self) -> None:
+        used = PETSc.Options().used
+        unused = [name for name in self._options if not (used(PREFIX + name) or name.startswith("mat_"))]
         if self._comm.rank == 0:
             logger.debug("solver for %s: %s", self._name, self._method)
             if unused:

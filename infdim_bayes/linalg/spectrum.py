@@ -74,6 +74,7 @@ def krylov_spectrum(
             If it answers no, the result is None.
     """
     lanczos = _Lanczos(apply, mass, noise(range(0)), floor=1e-3 * tolerance)
+    checked = 0
     while True:
         before = lanczos.done
         probes = noise(range(lanczos.products, lanczos.products + BLOCK_WIDTH))
@@ -84,17 +85,13 @@ def krylov_spectrum(
             < tolerance / 2
         ):
             break
-        while True:
-            values, _, couplings = lanczos.ritz()
-            _kept(values, tolerance, max_rank)
-            unresolved = float(np.linalg.norm(couplings, 2)) if couplings.size else 0.0
+        while (unresolved := lanczos.unresolved()) >= tolerance / 6:
             if not proceed(lanczos.products, unresolved):
                 return None
-            if unresolved < tolerance / 6:
-                break
-            goal = 1.08 * lanczos.done  # a dense eigenproblem at every step would cost more than the steps
-            while lanczos.done < min(goal, lanczos.basis.width):
-                lanczos.advance()
+            lanczos.advance()
+            if max_rank is not None and lanczos.done > max(max_rank, 1.3 * checked):
+                _kept(lanczos.ritz()[0], tolerance, max_rank)
+                checked = lanczos.done
     values, rotation, _ = lanczos.ritz()
     kept = _kept(values, tolerance, max_rank)
     return Spectrum(
@@ -122,6 +119,11 @@ class _Lanczos:
         self._extend(images)
         self.matrix = np.hstack([self.matrix, self.basis.pair(self._mass(images))])
         self.done += fresh.width
+
+    def unresolved(self) -> float:
+        """The norm of the coupling between the vectors that H has met and the rest."""
+        coupling = self.matrix[self.done :]
+        return float(np.sqrt(np.linalg.eigvalsh(coupling @ coupling.T).max(initial=0.0)))
 
     def probe(self, noise: Block) -> tuple[float, float, float]:
         """Add the images of random vectors, and estimate from them the sums that `Spectrum` holds.

@@ -1,0 +1,60 @@
+"""The problems of reference/README.md, which the tests use too."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+
+import infdim_bayes as ib
+
+REFERENCE = Path(__file__).parent / "reference"
+THETA = [[1.25, 0.75], [0.75, 1.25]]
+
+
+def expected(name: str) -> dict[str, Any]:
+    return json.loads((REFERENCE / name / "expected.json").read_text())
+
+
+def table(name: str) -> ib.Observations:
+    return ib.read_observations(REFERENCE / name / "observations.csv")
+
+
+def darcy_form(u: Any, m: Any, v: Any) -> ufl.Form:
+    return ufl.exp(m) * ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx
+
+
+def bottom_to_top(space: fem.FunctionSpace) -> list[fem.DirichletBC]:
+    """u = 0 on y = 0, and u = 1 on y = 1."""
+    height = fem.Function(space)
+    height.interpolate(lambda x: x[1])
+    ends = fem.locate_dofs_geometrical(space, lambda x: np.isclose(x[1], 0) | np.isclose(x[1], 1))
+    return [fem.dirichletbc(height, ends)]
+
+
+def darcy_model(
+    domain: mesh.Mesh, sensors: ib.Points, *, form: Callable = darcy_form, degree: int = 2, **options: Any
+) -> ib.SteadyPDE:
+    state, parameter = (fem.functionspace(domain, ("Lagrange", k)) for k in (degree, 1))
+    options = {"quadrature_degree": 4, "bcs": bottom_to_top(state)} | options
+    return ib.SteadyPDE(form, state=state, parameter=parameter, observe=sensors, **options)
+
+
+def darcy2d(
+    comm: MPI.Comm, n: int = 16, *, weight: float = 1.0, domain: mesh.Mesh | None = None, **options: Any
+) -> ib.Posterior:
+    data = table("darcy2d")
+    model = darcy_model(domain or mesh.create_unit_square(comm, n, n), data.sensors, **options)
+    prior = ib.EllipticPrior(model.space.functions, gamma=0.1, delta=0.5, anisotropy=THETA)
+    return ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)
+
+
+def darcy3d(comm: MPI.Comm, n: int, *, weight: float = 1.0) -> ib.Posterior:
+    data = table("darcy3d")
+    model = darcy_model(mesh.create_unit_cube(comm, n, n, n), data.sensors, degree=1)
+    prior = ib.EllipticPrior(model.space.functions, gamma=0.1, delta=1.0)
+    return ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)

@@ -1,0 +1,30 @@
+"""Gathering fields from all ranks, for comparison."""
+
+import numpy as np
+
+
+def gather(space, owned):
+    """Node coordinates and rows of owned values from all ranks, in an order that the ranks do not affect."""
+    count = space.dofmap.index_map.size_local
+    comm = space.mesh.comm
+    x = np.concatenate(comm.allgather(space.tabulate_dof_coordinates()[:count]))
+    values = np.concatenate(comm.allgather(owned.reshape(count, space.dofmap.bs, *owned.shape[1:])))
+    order = np.lexsort(((x - x.min(axis=0)) / np.ptp(x)).round(10).T)
+    return x[order], values[order].reshape(-1, *owned.shape[1:])
+
+
+def whole(field):
+    """All values of a field, in the order of `gather`."""
+    space = field.function_space
+    return gather(space, field.x.array[: space.dofmap.index_map.size_local * space.dofmap.bs])[1]
+
+
+def nodes(space):
+    return gather(space, np.zeros(space.dofmap.index_map.size_local * space.dofmap.bs))[0]
+
+
+def at_vertices(field, points):
+    x, points = nodes(field.function_space), np.asarray(points)
+    distances = np.abs(x[:, None, : points.shape[1]] - points).max(axis=2)
+    assert distances.min(axis=0).max() < 1e-10
+    return whole(field)[distances.argmin(axis=0)]

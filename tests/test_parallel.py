@@ -1,0 +1,47 @@
+"""Runs the tests that take `comm` under mpirun, and tests what only a whole job can show."""
+
+import pytest
+from launch import ROOT, python
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [(2, []), (3, ["-m", "three_ranks"]), (3, ["--split", "-m", "split"])],
+    ids=["2 ranks", "3 ranks", "split"],
+)
+def test_under_mpirun(ranks, options):
+    job = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *options, ranks=ranks, timeout=400)
+    assert job.stdout.count(" passed") == ranks
+
+
+def test_an_exception_on_one_rank_ends_the_job():
+    script = """
+from mpi4py import MPI
+import infdim_bayes
+if MPI.COMM_WORLD.rank == 1:
+    raise KeyError("only here")
+MPI.COMM_WORLD.Barrier()
+"""
+    job = python("-c", script, ranks=2, timeout=60, check=False)
+    assert job.returncode
+    assert "Traceback" in job.stderr
+    assert "KeyError: 'only here'" in job.stderr
+
+
+def test_one_group_works_while_the_other_waits(tmp_path):
+    script = f"""
+import infdim_bayes as ib
+from mpi4py import MPI
+from problems import darcy2d
+group = MPI.COMM_WORLD.Split(MPI.COMM_WORLD.rank)
+if MPI.COMM_WORLD.rank == 1:
+    ib.read_mesh({str(ROOT / "meshes" / "aquifer.msh")!r}, group)
+    posterior = darcy2d(group, 8, weight=0.01)
+    prior = ib.MaternPrior(posterior.model.space.functions, std=lambda x: 1 + x[0], length=lambda x: 1 + x[0])
+    result = ib.laplace(posterior, start=ib.find_map(darcy2d(group, 4, weight=0.01)), hessian="full")
+    ib.check_derivatives(posterior)
+    ib.save({str(tmp_path)!r}, result)
+MPI.COMM_WORLD.Barrier()
+"""
+    python("-c", script, ranks=2, cwd=ROOT / "benchmarks", timeout=100)
+    assert (tmp_path / "summary.json").exists()

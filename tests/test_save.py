@@ -1,0 +1,114 @@
+import json
+import xml.etree.ElementTree as ET
+
+import matplotlib.image
+import numpy as np
+import pytest
+from dolfinx import fem, mesh
+from helpers import at_vertices
+from mpi4py import MPI
+from numpy.testing import assert_allclose
+from problems import darcy2d
+
+import infdim_bayes as ib
+import meshes
+from infdim_bayes.io import figure
+from infdim_bayes.io.surfaces import patches
+
+
+def arrays(path):
+    """The points of a VTK piece, and its arrays on them."""
+    piece = ET.parse(path)
+    found = {array.get("Name"): array for array in piece.iterfind(".//PointData/DataArray")}
+    found["points"] = piece.find(".//Points/DataArray")
+    return {name: np.array(array.text.split(), dtype=float) for name, array in found.items()}
+
+
+def pieces(folder):
+    """The VTK files that ParaView reaches from fields.pvd."""
+    parallel = ET.parse(folder / "fields.pvd").find(".//DataSet").get("file")
+    return [arrays(folder / piece.get("Source")) for piece in ET.parse(folder / parallel).iter("Piece")]
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.mark.split
+def test_the_folder_holds_fields_numbers_and_a_picture(comm, folder):
+    result = ib.laplace(darcy2d(comm, 4, weight=0.01))
+    ib.save(folder / "new" / "results", result, numbers={"own": np.float32(2)})
+    folder = folder / "new" / "results"
+    summary = json.loads((folder / "summary.json").read_text())
+    assert (summary["cost"], summary["kl"], summary["own"]) == (result.map.cost, result.kl, 2)
+    assert summary["eigenvalues"] == result.eigenvalues.tolist()
+    assert matplotlib.image.imread(folder / "overview.png").std() > 0.1
+    assert len(pieces(folder)) == comm.size
+    for piece in pieces(folder):
+        for name, field in (("mean", result.mean), ("std", result.std()), ("variance", result.variance())):
+            assert_allclose(piece[name], at_vertices(field, piece["points"].reshape(-1, 3)))
+
+
+@pytest.mark.parametrize(
+    ("make_mesh", "element"),
+    [
+        (lambda comm: mesh.create_unit_interval(comm, 8), ("Lagrange", 2)),
+        (lambda comm: meshes.quadrilaterals(comm, 3), ("Lagrange", 1, (2,))),
+        (lambda comm: meshes.sphere(comm, 30), ("Lagrange", 1)),
+        (lambda comm: meshes.hexahedra(comm, 2), ("Lagrange", 1)),
+        (lambda comm: mesh.create_unit_square(comm, 1, 1), ("Lagrange", 3)),
+        (meshes.disc, ("Lagrange", 1)),
+    ],
+)
+def test_any_mesh(comm, folder, make_mesh, element):
+    ib.save(folder, ib.MaternPrior(fem.functionspace(make_mesh(comm), element), std=2.0, length=0.5))
+    assert matplotlib.image.imread(folder / "overview.png").std() > 0.02
+    assert max(piece["std"].max(initial=0) for piece in pieces(folder)) == pytest.approx(2)
+
+
+@pytest.mark.parametrize("cell", [mesh.CellType.tetrahedron, mesh.CellType.hexahedron])
+@pytest.mark.parametrize("n", [2, 3])
+def test_a_slice_covers_the_section_once(cell, n):
+    field = fem.Function(
+        fem.functionspace(mesh.create_unit_cube(MPI.COMM_SELF, n, n, n, cell), ("Lagrange", 1))
+    )
+    field.interpolate(lambda x: x[0] + 2 * x[1] + 4 * x[2])
+    points, values, _ = patches(field)
+    assert_allclose(np.abs(np.linalg.det(points[:, 1:] - points[:, :1])).sum() / 2, 1.0)
+    assert_allclose(values, points @ [1, 2] + 2)
+
+
+def test_a_second_save_replaces_the_first_and_nothing_else(comm, folder):
+    posterior = darcy2d(comm, 4, weight=0.01)
+    ib.save(folder, posterior.prior)
+    if comm.rank == 0:
+        (folder / "notes.txt").write_text("mine")
+        ib.save(folder, ib.find_map(darcy2d(MPI.COMM_SELF, 4, weight=0.01)))
+        written = {"fields.pvd", "fields000000.pvtu", "fields_p0_000000.vtu", "overview.png", "summary.json"}
+        assert set(contents(folder)) == {"notes.txt", *written}
+        assert "map" in pieces(folder)[0]
+
+
+def test_a_failed_save_leaves_the_earlier_one(comm, folder, monkeypatch):
+    prior = darcy2d(comm, 2).prior
+    ib.save(folder, prior)
+    before = contents(folder)
+
+    def full_disk(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(figure, "overview", full_disk)
+    with pytest.raises(ib.InputError, match="No space left"):
+        ib.save(folder, darcy2d(comm, 3).prior)
+    assert contents(folder) == before
+
+
+@pytest.mark.parametrize("name", ["summary.json", "overview.png"])
+def test_other_peoples_files_are_not_overwritten(comm, folder, name):
+    if comm.rank == 0:
+        (folder / name).write_text('{"files": ["overview.png"]}')
+    with pytest.raises(ib.InputError, match=f"{name} is not from an earlier save"):
+        ib.save(folder, darcy2d(comm, 2).prior)
+    assert contents(folder) == {name: b'{"files": ["overview.png"]}'}
+    with pytest.raises(ib.InputError, match="cannot save in the folder"):
+        ib.save(folder / name, darcy2d(comm, 2).prior)
