@@ -21,7 +21,7 @@ def arrays(path):
     piece = ET.parse(path)
     found = {array.get("Name"): array for array in piece.iterfind(".//PointData/DataArray")}
     found["points"] = piece.find(".//Points/DataArray")
-    return {name: np.array(array.text.split(), dtype=float) for name, array in found.items()}
+    return {name: np.array((array.text or "").split(), dtype=float) for name, array in found.items()}
 
 
 def pieces(folder):

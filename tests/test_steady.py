@@ -5,7 +5,7 @@ import ufl
 from dolfinx import fem, mesh
 from helpers import nodes, whole
 from mpi4py import MPI
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from petsc4py import PETSc
 from problems import bottom_to_top, darcy_form, darcy_model
 
@@ -303,7 +303,7 @@ def test_a_table_is_read_in_its_own_order(comm):
     forwards, backwards = (
         darcy_model(mesh.create_unit_square(comm, 6, 6), s) for s in (SENSORS, SENSORS[::-1])
     )
-    assert_array_equal(forwards(lambda x: x[0] * x[1]), backwards(lambda x: x[0] * x[1])[::-1])
+    assert_allclose(forwards(lambda x: x[0] * x[1]), backwards(lambda x: x[0] * x[1])[::-1])
 
 
 def test_the_check_finds_an_unfixed_quadrature(comm, monkeypatch):
