@@ -11,7 +11,7 @@ from problems import darcy_model
 import infdim_bayes as ib
 import meshes
 from infdim_bayes.fem.fields import FieldSpace
-from infdim_bayes.fem.readings import PointReadings
+from infdim_bayes.fem.points import PointReadings
 
 
 def read(field, points, **options):

@@ -10,7 +10,7 @@ from petsc4py import PETSc
 from problems import bottom_to_top, darcy_form, darcy_model
 
 import infdim_bayes as ib
-from infdim_bayes.fem import steady
+from infdim_bayes.fem import pde
 from infdim_bayes.linalg.random import Key
 
 POINTS = np.vstack([np.random.default_rng(0).random((12, 2)), [[0.3, 0.0], [0.6, 0.02], [1, 1], [0.4, 0.99]]])
@@ -307,7 +307,7 @@ def test_a_table_is_read_in_its_own_order(comm):
 
 
 def test_the_check_finds_an_unfixed_quadrature(comm, monkeypatch):
-    monkeypatch.setattr(steady, "fix_quadrature", lambda form, degree: form)
+    monkeypatch.setattr(pde, "fix_quadrature", lambda form, degree: form)
     model = model_of(comm, lambda u, m, v: darcy_form(u, 6 * m, v), degree=1)
     with pytest.raises(ib.SolveError, match="gradient is wrong"):
         ib.check_derivatives(posterior_of(model))
@@ -315,7 +315,7 @@ def test_the_check_finds_an_unfixed_quadrature(comm, monkeypatch):
 
 def test_the_check_finds_a_missing_hessian_term(comm):
     model = model_of(comm)
-    model.derivatives.second[2] = None
+    model.equation.rows[0].hessians.popitem()
     with pytest.raises(ib.SolveError, match="Hessian is wrong"):
         ib.check_derivatives(posterior_of(model))
 

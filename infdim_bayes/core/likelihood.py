@@ -2,12 +2,34 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import betaln, gammaln, kl_div, xlogy
 
-from ..errors import Array, InputError, finite_array, row_name
+from ..errors import Array, InputError, SolveError, finite_array, row_name
+from .covariance import Whitening
 from .model import DataOperator
+
+
+class Square(NamedTuple):
+    """The positive semidefinite matrix R R' on the data."""
+
+    root: DataOperator
+    root_transpose: DataOperator
+
+    @staticmethod
+    def diagonal(entries: Array) -> "Square":
+        scale = diagonal(np.sqrt(entries))
+        return Square(scale, scale)
+
+    def __call__(self, block: Array) -> Array:
+        return self.root(self.root_transpose(block))
+
+
+def diagonal(entries: Array) -> DataOperator:
+    return lambda block: entries[:, None] * block
 
 
 @dataclass(frozen=True)
@@ -17,53 +39,149 @@ class Misfit:
     value: float
     gradient: Array
     hessian: DataOperator
-    root: DataOperator  # R, where R R' is the positive form that Gauss-Newton uses for the Hessian
-    root_transpose: DataOperator
+    fisher: Square  # what Gauss-Newton uses for the Hessian
+    search: Square | None = None  # a better guide than that far from the minimum, if there is one
 
 
 class Likelihood(ABC):
-    """The density exp(`log_constant` - Phi) of the measured `values`, given the predicted ones."""
+    """The density exp(`log_constant` - Phi) of the measured data, given the predicted ones."""
 
-    values: Array
+    values: Array | None = None
     log_constant: float
 
     @abstractmethod
-    def at(self, prediction: Array) -> Misfit: ...
+    def at(self, prediction: Array) -> Misfit:
+        """Raises `SolveError` for a prediction under which the data are impossible."""
 
     @abstractmethod
     def residuals(self, prediction: Array) -> Array:
-        """Measured less predicted data, in standard deviations of the noise."""
+        """Measured less predicted data, in units of the noise."""
 
 
-class GaussianNoise(Likelihood):
-    """Independent Gaussian errors. Phi is half the sum of the squared `residuals`.
+class _Measured(Likelihood):
+    values: Array
 
-    Args:
-        values: The measured data, in the model's row order.
-        std: The errors' standard deviation: one number, or one for each datum.
-    """
-
-    def __init__(self, values: ArrayLike, *, std: ArrayLike | None = None) -> None:
+    def __init__(self, values: ArrayLike) -> None:
         self.values = finite_array("values", values)
         if self.values.ndim != 1 or not len(self.values):
             raise InputError(f"values must be a flat list of data, but has shape {self.values.shape}")
-        if std is None:
-            raise InputError("GaussianNoise needs the noise's std: pass std=, or give the table a std column")
-        scale = finite_array("std", std)
-        if scale.shape not in ((), self.values.shape):
-            raise InputError(f"std has shape {scale.shape}, but there are {len(self.values)} values")
-        self.std = np.broadcast_to(scale, self.values.shape)
-        if len(bad := np.flatnonzero(self.std <= 0)):
-            raise InputError(f"std must be positive, but is {self.std[bad[0]]:g} in {row_name(bad[0])}")
-        self.log_constant = -float(np.sum(np.log(np.sqrt(2 * np.pi) * self.std)))
+
+    def _positive(self, name: str, given: Any) -> Array:
+        """One positive number for each datum."""
+        array = finite_array(name, given)
+        if array.shape not in ((), self.values.shape):
+            raise InputError(f"{name} has shape {array.shape}, but there are {len(self.values)} values")
+        array = np.broadcast_to(array, self.values.shape)
+        if len(bad := np.flatnonzero(array <= 0)):
+            raise InputError(f"{name} must be positive, but is {array[bad[0]]:g} in {row_name(bad[0])}")
+        return array
+
+    def _require_positive(self, prediction: Array) -> None:
+        if len(bad := np.flatnonzero(~(prediction > 0))):
+            raise SolveError(
+                f"{type(self).__name__} needs positive predictions, "
+                f"but the model gives {prediction[bad[0]]:g} in {row_name(bad[0])}"
+            )
+
+
+class GaussianNoise(_Measured):
+    """Gaussian errors. Phi is half the squared norm of the whitened residual.
+
+    Args:
+        values: The measured data, in the model's row order.
+        std: For independent errors, their standard deviation: one number, or one for each datum.
+        covariance: For correlated errors, a dense or a SciPy sparse matrix.
+    """
+
+    def __init__(self, values: ArrayLike, *, std: ArrayLike | None = None, covariance: Any = None) -> None:
+        super().__init__(values)
+        if (std is None) == (covariance is None):
+            raise InputError(
+                "GaussianNoise needs the noise's std or its covariance, and not both; "
+                "a table gives std only if it has that column"
+            )
+        size = len(self.values)
+        self._whiten = (
+            Whitening.of(covariance, size) if std is None else Whitening(self._positive("std", std))
+        )
+        self.std = self._whiten.std
+        self.log_constant = self._whiten.log_determinant - size * float(np.log(2 * np.pi)) / 2
 
     def residuals(self, prediction: Array) -> Array:
         return (self.values - prediction) / self.std
 
     def at(self, prediction: Array) -> Misfit:
-        def scale(block: Array) -> Array:
-            return block / self.std[:, None]
+        white = self._whiten((prediction - self.values)[:, None])
+        precision = Square(self._whiten.transpose, self._whiten)
+        return Misfit(float(np.sum(white**2)) / 2, self._whiten.transpose(white)[:, 0], precision, precision)
 
-        residuals = self.residuals(prediction)
-        value = float(residuals @ residuals) / 2
-        return Misfit(value, -residuals / self.std, lambda block: scale(scale(block)), scale, scale)
+
+class StudentTNoise(_Measured):
+    """Independent errors with heavy tails, under which a gross outlier counts for little.
+
+    Phi is the sum of (dof + 1) / 2 log(1 + r^2 / dof), with r the residual over `scale`.
+    """
+
+    def __init__(self, values: ArrayLike, *, scale: ArrayLike, dof: ArrayLike = 4.0) -> None:
+        super().__init__(values)
+        self.scale, self.dof = self._positive("scale", scale), self._positive("dof", dof)
+        self.log_constant = -float(np.sum(betaln(self.dof / 2, 0.5) + np.log(self.scale * np.sqrt(self.dof))))
+
+    def residuals(self, prediction: Array) -> Array:
+        return (self.values - prediction) / self.scale
+
+    def at(self, prediction: Array) -> Misfit:
+        squares, dof = self.residuals(prediction) ** 2, self.dof
+        weights = (dof + 1) / (dof + squares) / self.scale**2  # of the parabola that touches Phi from above
+        return Misfit(
+            float(np.sum((dof + 1) / 2 * np.log1p(squares / dof))),
+            weights * (prediction - self.values),
+            diagonal(weights * (dof - squares) / (dof + squares)),
+            Square.diagonal((dof + 1) / (dof + 3) / self.scale**2),
+            Square.diagonal(weights),
+        )
+
+
+class PoissonNoise(_Measured):
+    """Counts whose expectations are the predictions f. Phi is the sum of f - y + y log(y / f)."""
+
+    def __init__(self, values: ArrayLike) -> None:
+        super().__init__(values)
+        counts = self.values
+        if len(bad := np.flatnonzero((counts < 0) | (counts % 1 != 0))):
+            raise InputError(
+                f"counts must be whole numbers from 0, but {row_name(bad[0])} has {counts[bad[0]]:g}"
+            )
+        self.log_constant = float(np.sum(xlogy(counts, counts) - counts - gammaln(counts + 1)))
+
+    def residuals(self, prediction: Array) -> Array:
+        return (self.values - prediction) / np.sqrt(prediction)
+
+    def at(self, prediction: Array) -> Misfit:
+        self._require_positive(prediction)
+        ratios = self.values / prediction
+        value = float(np.sum(kl_div(self.values, prediction)))
+        fisher, search = Square.diagonal(1 / prediction), Square.diagonal(np.maximum(ratios, 1) / prediction)
+        return Misfit(value, 1 - ratios, diagonal(ratios / prediction), fisher, search)
+
+
+class LogNormalNoise(_Measured):
+    """Multiplicative errors: log(value / prediction) is Gaussian with this `std`, so 0.1 means about 10 %."""
+
+    def __init__(self, values: ArrayLike, *, std: ArrayLike) -> None:
+        super().__init__(values)
+        self.std = self._positive("std", std)
+        self.log_constant = -float(
+            np.sum(np.log(np.sqrt(2 * np.pi) * self.std * self._positive("values", values)))
+        )
+
+    def residuals(self, prediction: Array) -> Array:
+        return np.log(self.values / prediction) / self.std
+
+    def at(self, prediction: Array) -> Misfit:
+        self._require_positive(prediction)
+        residuals, slopes = self.residuals(prediction), 1 / (self.std * prediction)
+        hessian = diagonal(slopes**2 * (1 + self.std * residuals))
+        return Misfit(
+            float(residuals @ residuals) / 2, -residuals * slopes, hessian, Square.diagonal(slopes**2)
+        )

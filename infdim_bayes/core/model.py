@@ -4,36 +4,51 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, Self
 
+from mpi4py import MPI
+
 from ..errors import Array
 from ..linalg.blocks import Block, Space
 from ..linalg.solver import Counts
+from .gaussian import Prior
 
 type DataOperator = Callable[[Array], Array]
-"""A symmetric matrix on the data, applied to an array of shape (data, columns)."""
+"""A matrix on the data, applied to an array of shape (data, columns)."""
 
 
 class Model(ABC):
-    """A map f from a parameter in `space` to `size` predicted data, which every rank gets whole."""
+    """What users give to `Posterior`: a map from the parameter to predicted data."""
+
+    counts: Counts
+
+    @abstractmethod
+    def __call__(self, parameter: Any) -> Array:
+        """The predicted data, in row order, on every rank."""
+
+    @abstractmethod
+    def bind(self, prior: Prior) -> "Forward":
+        """The model as a function of the prior's Gaussian coordinate, or `InputError` if they do not match."""
+
+
+class Forward(ABC):
+    """A map f from vectors of `space` to `size` predicted data, which every rank of `comm` gets whole."""
 
     space: Space
     size: int
-    counts: Counts
+    comm: MPI.Comm
+    parts: frozenset[str] = frozenset()  # the named parts that it depends on
+    product_cost = 2  # of J' J times a vector, where one row of J costs 1
+    has_cheap_hessian = True  # False where second derivatives come from differences
 
     @abstractmethod
     def at(self, parameter: Block, near: "Linearization | None" = None) -> "Linearization":
         """Evaluate at one primal vector, or raise `SolveError`.
 
-        `near` is an evaluation at a nearby point, closed or not, from which a nonlinear solve may start.
+        `near` is this map at a nearby point, closed or not, from which a nonlinear solve may start.
         """
-
-    def __call__(self, parameter: Any) -> Array:
-        """The predicted data, in row order."""
-        with self.at(self.space.unwrap(parameter, "the parameter")) as here:
-            return here.value
 
 
 class Linearization(ABC):
-    """A model at one point. It owns its state and factorisation, until all ranks close it."""
+    """A model at one point. It owns its states and factorisations, until all ranks close it."""
 
     value: Array
 
@@ -48,6 +63,9 @@ class Linearization(ABC):
     @abstractmethod
     def pull_back(self, weights: Array) -> "Pullback":
         """The derivatives of the scalar `weights` . f."""
+
+    def prepare_jacobian(self) -> None:  # noqa: B027
+        """Notice that every row of J is about to be asked for."""
 
     def close(self) -> None:  # noqa: B027
         """Hand back what the next evaluation can reuse. Only `value` stays valid."""
@@ -69,4 +87,5 @@ class Pullback(ABC):
         """The Hessian of y . f plus J' `outer` J, applied to primal vectors.
 
         With y the gradient of a function of the data and `outer` its Hessian, this is the chain rule.
+        `outer` is called once, on all columns.
         """

@@ -1,29 +1,39 @@
 """The posterior measure, and its cost with derivatives in the prior's whitened coordinates."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
+from mpi4py import MPI
 
 from ..errors import Array, InputError, SolveError, positive_number
 from ..linalg.blocks import Block
+from ..linalg.spaces import ProductSpace
 from ..parallel import require_same
 from .gaussian import Prior
-from .likelihood import Likelihood
-from .model import Linearization, Model, Pullback
+from .likelihood import Likelihood, Square
+from .model import Forward, Linearization, Model, Pullback
+from .priors import JointPrior
+
+type Curvature = Literal["full", "gauss_newton", "search"]
+"""The last is Gauss-Newton with the form that the likelihood offers for finding the minimum."""
 
 
 @dataclass(frozen=True, eq=False)
 class Posterior:
     """The measure with density exp(-weight Phi) / Z against the prior. A weight of 1 is Bayes' theorem."""
 
-    prior: Prior
+    prior: Prior  # or a dict of priors, for a parameter in named parts
     model: Model
     likelihood: Likelihood
     weight: float = field(default=1.0, kw_only=True)
+    forward: Forward = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
+        if isinstance(self.prior, Mapping):
+            object.__setattr__(self, "prior", JointPrior(self.prior))
         for name, kind in (("prior", Prior), ("model", Model), ("likelihood", Likelihood)):
             if not isinstance(getattr(self, name), kind):
                 raise InputError(
@@ -31,17 +41,21 @@ class Posterior:
                     f"but got a {type(getattr(self, name)).__name__} for the {name}"
                 )
         object.__setattr__(self, "weight", positive_number("weight", self.weight))
-        if self.prior.space != self.model.space:
-            raise InputError(
-                f"the prior is on {self.prior.space} and the model's parameter is on {self.model.space}; "
-                "they must have the same mesh object and the same element"
-            )
-        if len(self.likelihood.values) != self.model.size:
-            raise InputError(
-                f"the model predicts {self.model.size} data, but the likelihood has {len(self.likelihood.values)}"
-            )
-        require_same(self.prior.space.comm, "the measured values", self.likelihood.values)
-        require_same(self.prior.space.comm, "the noise", self.likelihood.residuals(np.ones(self.model.size)))
+        object.__setattr__(self, "forward", self.model.bind(self.prior))
+        space, size = self.prior.space, self.forward.size
+        if isinstance(space, ProductSpace) and (unused := space.parts.keys() - self.forward.parts):
+            raise InputError(f"the prior has parts that the model does not: {sorted(unused)}")
+        require_same(self.comm, "the weight", np.array(self.weight))
+        if (values := self.likelihood.values) is not None:
+            if len(values) != size:
+                raise InputError(f"the model predicts {size} data, but the likelihood has {len(values)}")
+            require_same(self.comm, "the measured values", values)
+            require_same(self.comm, "the noise", self.likelihood.residuals(np.ones(size)))
+
+    @property
+    def comm(self) -> MPI.Comm:
+        """The ranks that work on this posterior together."""
+        return self.forward.comm
 
     def at(self, whitened: Block, near: "Evaluation | None" = None) -> "Evaluation":
         """Solve the model at the whitened coordinate z, or raise `SolveError`."""
@@ -56,17 +70,20 @@ class Evaluation:
         self.whitened = whitened
         prior = posterior.prior
         self.parameter = prior.center + prior.shift(whitened)
-        self.linearization: Linearization = posterior.model.at(
+        self.linearization: Linearization = posterior.forward.at(
             self.parameter, near.linearization if near else None
         )
-        with np.errstate(over="ignore", invalid="ignore"):
-            self._phi = posterior.likelihood.at(self.linearization.value)
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                self._phi = posterior.likelihood.at(self.linearization.value)
+            if not np.isfinite(self._phi.value):
+                raise SolveError("the misfit of the model's prediction is not finite")
+        except SolveError:
+            self.close()
+            raise
         self.misfit = posterior.weight * self._phi.value
         self.prior_cost = prior.norm(whitened) ** 2 / 2
         self.cost = self.misfit + self.prior_cost
-        if not np.isfinite(self.cost):
-            self.close()
-            raise SolveError("the misfit of the model's prediction is not finite")
 
     @cached_property
     def _pullback(self) -> Pullback:
@@ -84,22 +101,25 @@ class Evaluation:
             raise SolveError("the gradient of the cost is not finite")
         return norm
 
-    def curvature(self, loads: Block, *, full: bool) -> Block:
-        """K' H K on dual whitened vectors, with H the full or the Gauss-Newton Hessian of w Phi."""
+    def curvature(self, loads: Block, kind: Curvature) -> Block:
+        """K' H K on dual whitened vectors, with H that kind of Hessian of w Phi."""
         prior, weight, phi = self.posterior.prior, self.posterior.weight, self._phi
         directions = prior.root(loads)
-        if full:
+        if kind == "full":
             images = self._pullback.hessian(directions, lambda data: weight * phi.hessian(data))
         else:
             changes = self.linearization.jacobian(directions)
-            images = self.linearization.transpose(weight * phi.root(phi.root_transpose(changes)))
+            images = self.linearization.transpose(weight * self._square(kind)(changes))
         return prior.root_transpose(images)
 
-    def sensitivities(self, rows: slice) -> Block:
-        """These columns of F, where the Gauss-Newton `curvature` is F F'. Each costs one adjoint solve."""
-        units = np.eye(self.posterior.model.size, rows.stop - rows.start, -rows.start)
-        weights = np.sqrt(self.posterior.weight) * self._phi.root(units)
+    def sensitivities(self, rows: slice, kind: Curvature = "gauss_newton") -> Block:
+        """These columns of F, where that kind of `curvature` is F F'. Each costs one adjoint solve."""
+        units = np.eye(self.posterior.forward.size, rows.stop - rows.start, -rows.start)
+        weights = np.sqrt(self.posterior.weight) * self._square(kind).root(units)
         return self.posterior.prior.root_transpose(self.linearization.transpose(weights))
+
+    def _square(self, kind: Curvature) -> Square:
+        return (kind == "search" and self._phi.search) or self._phi.fisher
 
     @property
     def prediction(self) -> Array:

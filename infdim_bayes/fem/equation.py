@@ -1,142 +1,213 @@
 """A weak form with Dirichlet conditions: solving it for its state, and solving its linearisation."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import ufl
 from dolfinx import fem
 from mpi4py import MPI
+from petsc4py import PETSc
 
-from ..errors import InputError, SolveError
+from ..errors import Array, InputError, SolveError
 from ..linalg.blocks import Block
-from ..linalg.options import collect_options
+from ..linalg.options import Options
 from ..linalg.solver import Counts, Solver
-from .fields import FieldSpace
-from .forms import MatrixForm, VectorForm, derivative, is_affine
+from ..linalg.sparse import SparseMatrix
+from .forms import MatrixForm, Variable, VectorForm, hessians, is_affine, slopes
 from .newton import solve_nonlinear
 
 
-class Equation:
-    """form = 0 for the field `unknown`, at the present values of the form's other coefficients.
+class Rows:
+    """Some of an equation's rows: `weights` times a form, with the weights zero on all other rows."""
 
-    Solvers are lent out and taken back, so that a matrix's pattern and symbolic analysis are made once.
+    def __init__(self, form: ufl.Form, weights: Array, state: Variable, inputs: Sequence[Variable]) -> None:
+        self.weights = weights[:, None]
+        self.residual = VectorForm(form, state.space)
+        self.slopes = slopes(form, state.space, inputs)
+        self._variables = [state, *inputs]
+
+    @cached_property
+    def multiplier(self) -> Variable:
+        return Variable(self._variables[0].space, "p")
+
+    @cached_property
+    def hessians(self) -> dict[tuple[Variable, Variable], MatrixForm]:
+        """Those of the form with `multiplier` as its test function."""
+        return hessians(ufl.action(self.residual.form, self.multiplier.field), self._variables)
+
+
+@dataclass
+class Inverse:
+    """The equation's derivative in its state at one point, factored."""
+
+    solver: Solver
+    unconstrained: SparseMatrix | None  # needed where Dirichlet values depend on an input
+
+    @property
+    def nbytes(self) -> float:
+        return self.solver.nbytes + (self.unconstrained.nbytes if self.unconstrained else 0)
+
+
+class Equation:
+    """form = 0 for `state`, at the present values of the `inputs` and of the form's other coefficients.
+
+    Inverses are lent out and taken back, so that a matrix's pattern and symbolic analysis are made once.
+
+    Args:
+        conditions: DOLFINx's Dirichlet conditions, and diagonal forms that replace rows. Later ones prevail.
     """
 
     def __init__(
         self,
         form: ufl.Form,
-        unknown: fem.Function,
-        space: FieldSpace,
-        bcs: Iterable[fem.DirichletBC],
-        petsc_options: Mapping[str, Any] | None,
+        state: Variable,
+        inputs: Sequence[Variable],
+        conditions: Sequence[fem.DirichletBC | ufl.Form],
+        options: Options,
         counts: Counts,
     ) -> None:
-        self._unknown, self._space, self._counts = unknown, space, counts
-        self._bcs = _checked_conditions(bcs, space)
-        self._fixed = np.zeros(space.local_size, dtype=bool)
-        for bc in self._bcs:
-            dofs, owned = bc.dof_indices()
-            self._fixed[dofs[:owned]] = True
-
-        self._sign = fem.Constant(space.mesh, 1.0)  # set so that a negative definite operator gets Cholesky
-        self.form = self._sign * form
-        self.slope = derivative(self.form, unknown, ufl.TrialFunction(space.functions))
-        if self.slope.empty():
+        self._state, self._space, self._counts = state, state.space, counts
+        self._sign = fem.Constant(
+            state.space.mesh, 1.0
+        )  # set so that a negative definite operator gets Cholesky
+        form = self._sign * form
+        if not (operators := slopes(form, state.space, [state])):
             raise InputError("the weak form does not depend on the state u")
-        self.is_linear = is_affine(self.form, self.slope, unknown)
-        self._residual = VectorForm(self.form, space)
-        self._operator = MatrixForm(self.slope, space, space, self._bcs)
+        self.operator = operators[state]
+        self.is_linear = is_affine(form, self.operator.form, state.field)
+        self._is_reusable = self.operator.inputs.isdisjoint(variable.field for variable in (state, *inputs))
 
-        options = collect_options(petsc_options, "pde_")
+        self._bcs = [bc for bc in conditions if isinstance(bc, fem.DirichletBC)]
+        diagonals = [self._diagonal(condition) for condition in conditions]
+        owners = np.full(self._space.local_size, -1)
+        for index, diagonal in enumerate(diagonals):
+            owners[diagonal != 0] = index
+        self._free = owners < 0
+        self.rows = [Rows(form, self._free.astype(float), state, inputs)]
+        for index, (condition, diagonal) in enumerate(zip(conditions, diagonals, strict=True)):
+            if isinstance(condition, ufl.Form):
+                weights = np.divide(1.0, diagonal, out=np.zeros_like(diagonal), where=owners == index)
+                self.rows.append(Rows(condition, weights, state, inputs))
+        self._is_driven = any(rows.slopes for rows in self.rows[1:])
+
         self._snes_options = {
             name: value for name, value in options.items() if name.startswith(("snes", "npc"))
         }
         self._ksp_options = {name: value for name, value in options.items() if name not in self._snes_options}
-        self._idle: list[Solver] = []
+        self._idle: dict[Hashable, Inverse] = {}
         self._is_regular = False
 
-    def borrow(self) -> Solver:
-        if self._idle:
-            return self._idle.pop()
+    def _diagonal(self, condition: fem.DirichletBC | ufl.Form) -> Array:
+        """Not zero on the owned rows that the condition replaces."""
+        if isinstance(condition, ufl.Form):
+            diagonal = slopes(condition, self._space, [self._state])[self._state].assemble().diagonal()
+            largest = self._space.comm.allreduce(diagonal.max(initial=0.0), MPI.MAX)
+            return np.where(diagonal > 1e-20 * largest, diagonal, 0.0)
+        dofs, owned = condition.dof_indices()
+        return np.bincount(dofs[:owned], minlength=self._space.local_size).astype(float)
+
+    def borrow(self, key: Hashable) -> Inverse:
+        """One that was last used under `key`, if there is one: its factorisation may still hold."""
+        if key in self._idle:
+            return self._idle.pop(key)
+        if self._idle and not self._is_reusable:
+            return self._idle.popitem()[1]
         hint = "Is a boundary condition missing" + ("?" if self.is_linear else ", or an initial_guess?")
-        return Solver(self._operator.allocate(), "the PDE's operator", self._ksp_options, self._counts, hint)
+        solver = Solver(self.operator.allocate(), "the PDE's operator", self._ksp_options, self._counts, hint)
+        return Inverse(solver, None)
 
-    def give_back(self, solver: Solver) -> None:
-        self._idle = [solver]
+    def give_back(self, key: Hashable, inverse: Inverse) -> None:
+        self._idle[key] = inverse
 
-    def solve(self, solver: Solver, guess: Block | None) -> Block:
-        """The state. For a linear equation, `solver` is left with the operator's factorisation."""
-        start = self._with_boundary_data(guess or self._space.zeros())
-        if self.is_linear:
-            self.factor(solver, start)
-            return start - self.invert(solver, self._residual_at(start))
-        if guess is None:
-            start = self._extended(solver, start)
-        return solve_nonlinear(
-            self._residual_at, lambda state: self.factor(solver, state), solver, start, self._snes_options
-        )
-
-    def factor(self, solver: Solver, state: Block) -> None:
-        """Make `solver` invert the form's derivative at `state`."""
-        self._space.assign(self._unknown, state.array[:, 0])
-        matrix = self._operator.assemble(solver.matrix)
+    def factor(self, inverse: Inverse) -> Inverse:
+        """Make `inverse` that of the derivative at the state's present value."""
+        matrix = self.operator.assemble(inverse.solver.matrix)
         if self.is_linear and not self._is_regular:
-            free = matrix.diagonal()[~self._fixed]
-            if self._space.comm.allreduce(bool((free < 0).all()), MPI.LAND):
+            is_negative = bool((matrix.diagonal()[self._free] < 0).all())
+            if self._space.comm.allreduce(is_negative, MPI.LAND):
                 self._sign.value = -self._sign.value
-                self._operator.assemble(matrix)
-        solver.factor(if_changed=not self.slope.coefficients())
+                self.operator.assemble(matrix)
+        if self._is_driven:
+            inverse.unconstrained = SparseMatrix(matrix.mat.copy(), self._space, self._space)
+        mask = matrix.mat.createVecLeft()
+        mask.array_w[:] = self._free
+        matrix.mat.diagonalScale(mask, mask)
+        mask.array_w[:] = ~self._free
+        matrix.mat.setDiagonal(mask, PETSc.InsertMode.ADD_VALUES)
+        mask.destroy()
+        inverse.solver.factor(if_changed=self._is_reusable)
         if not self._is_regular:
-            solver.require_regular()
+            inverse.solver.require_regular()
             self._is_regular = True
+        return inverse
 
-    def invert(self, solver: Solver, loads: Block, *, transpose: bool = False) -> Block:
-        """Solve the linearised equation, with zero Dirichlet data. The loads' fixed rows are overwritten."""
-        loads.array[self._fixed] = 0.0
-        return solver.solve(loads, transpose=transpose)
+    def invert(self, inverse: Inverse, loads: Block, *, transpose: bool = False) -> Block:
+        """Solve the linearised equation. Its Dirichlet rows are those of the identity. `loads` is overwritten."""
+        fixed, matrix = np.flatnonzero(~self._free), inverse.unconstrained
+        on_boundary = loads.array[fixed]
+        if matrix and not transpose:
+            lift = self._space.zeros(loads.width)
+            lift.array[fixed] = on_boundary
+            loads = loads - matrix @ lift
+        loads.array[fixed] = 0.0
+        solutions = inverse.solver.solve(loads, transpose=transpose)
+        if matrix:
+            solutions.array[fixed] = on_boundary - (
+                matrix.transpose(solutions).array[fixed] if transpose else 0.0
+            )
+        return solutions
 
-    def _residual_at(self, state: Block) -> Block:
-        self._space.assign(self._unknown, state.array[:, 0])
-        residual = self._residual.assemble()
-        residual.array[self._fixed] = 0.0
+    def residual(self, state: Block, load: Block | None) -> Block:
+        """The form less `load` at a state that meets the Dirichlet conditions."""
+        self._state.assign(state)
+        residual = self.rows[0].residual.assemble()
+        residual = residual if load is None else residual - self._sign.value * load
+        residual.array[~self._free] = 0.0
         return residual
 
-    def _with_boundary_data(self, state: Block) -> Block:
-        values = self._unknown.x.array
-        values[: self._space.local_size] = state.array[:, 0]
+    def with_boundary_data(self, state: Block | None) -> Block:
+        """`state`, or zero, changed to meet the Dirichlet conditions."""
+        values = self._state.field.x.array
+        values[: self._space.local_size] = 0.0 if state is None else state.array[:, 0]
         for bc in self._bcs:
             bc.set(values)
-        state = state.like(values[: self._space.local_size].copy())
-        if not state.is_finite():
-            raise InputError("a Dirichlet condition has values that are not finite")
-        return state
+        result = Block(self._space, values[: self._space.local_size].copy())
+        for rows in self.rows[1:]:
+            mine = rows.weights[:, 0] != 0
+            self._state.assign(self._space.zeros())
+            result.array[mine] = -(rows.weights * rows.residual.assemble().array)[mine]
+        if not result.is_finite():
+            raise SolveError("a Dirichlet condition has values that are not finite")
+        return result
 
-    def _extended(self, solver: Solver, boundary_data: Block) -> Block:
+    def solve_nonlinear(self, guess: Block | None, load: Block | None) -> Block:
+        inverse = self.borrow(None)
+
+        def factor(state: Block) -> None:
+            self._state.assign(state)
+            self.factor(inverse)
+
+        try:
+            start = self.with_boundary_data(guess)
+            start = self._extended(inverse, start) if guess is None else start
+            return solve_nonlinear(
+                lambda state: self.residual(state, load), factor, inverse.solver, start, self._snes_options
+            )
+        finally:
+            self.give_back(None, inverse)
+
+    def _extended(self, inverse: Inverse, boundary_data: Block) -> Block:
         """Extend the boundary data inwards by the equation linearised at zero, where that can be solved.
 
         The jump at the boundary would cost Newton's method more steps on each finer mesh.
         """
         if not self._space.comm.allreduce(bool(boundary_data.array.any()), MPI.LOR):
             return boundary_data
+        self._state.assign(self._space.zeros())
         try:
-            self.factor(solver, self._space.zeros())
-            loads = self._unconstrained.assemble() @ boundary_data
-            return boundary_data - self.invert(solver, loads)
+            loads = (self.operator.assemble() @ boundary_data) * self.rows[0].weights
+            return boundary_data - self.factor(inverse).solver.solve(loads)
         except SolveError:
             return boundary_data
-
-    @cached_property
-    def _unconstrained(self) -> MatrixForm:
-        return MatrixForm(self.slope, self._space, self._space)
-
-
-def _checked_conditions(bcs: Iterable[fem.DirichletBC], space: FieldSpace) -> list[fem.DirichletBC]:
-    conditions = [bcs] if isinstance(bcs, fem.DirichletBC) else list(bcs or ())
-    for index, bc in enumerate(conditions):
-        if not isinstance(bc, fem.DirichletBC):
-            raise InputError(f"bcs[{index}] must come from fem.dirichletbc, but is a {type(bc).__name__}")
-        if not space.functions._cpp_object.contains(bc.function_space):
-            raise InputError(f"bcs[{index}] is not on the state's space object, or on a part of it")
-    return conditions

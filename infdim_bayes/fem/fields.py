@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..linalg.sparse import SparseMatrix, home_comm
 from ..parallel import together
 from .evaluation import evaluation_matrix, value_size
 from .jit import JIT_OPTIONS
-from .locate import Locator
+from .locate import PLACE, Locator
 
 
 class FieldSpace(Space):
@@ -54,7 +55,8 @@ class FieldSpace(Space):
         field.x.array[: self.local_size] = column
         field.x.scatter_forward()
 
-    def new_vector(self) -> la.Vector:
+    @cached_property
+    def scratch(self) -> la.Vector:
         """A vector with ghosts, to assemble into."""
         return la.vector(self.functions.dofmap.index_map, self.functions.dofmap.index_map_bs)
 
@@ -125,6 +127,11 @@ class FieldSpace(Space):
         """Interpolation. A node outside the other mesh takes the value at the nearest point of it."""
         if other == self or not isinstance(other, FieldSpace):
             return super().transfer_from(other)
+        matrix = self.interpolation_from(other)
+        return lambda block: Block(self, matrix.multiply(block.expect(other, dual=False)))
+
+    def interpolation_from(self, other: "FieldSpace", chosen: np.ndarray | None = None) -> SparseMatrix:
+        """Its matrix, for bare products. If local nodes are `chosen`, the others get zero."""
         size = value_size(self.functions)
         if self.mesh.geometry.dim != other.mesh.geometry.dim or size != value_size(other.functions):
             raise InputError(f"a field in {other} cannot be carried to {self}: their dimensions differ")
@@ -133,10 +140,12 @@ class FieldSpace(Space):
         if other.comm.size > 1 and other.comm.Compare(self.comm) == MPI.UNEQUAL:
             raise InputError("a field can be carried only from a mesh on the same ranks, or on COMM_SELF")
         nodes = self.functions.tabulate_dof_coordinates()[: self.local_size // size]
-        places = np.repeat(Locator(other.mesh).locate(nodes), size)
-        mat = evaluation_matrix(other.functions, places, np.tile(np.arange(size), len(nodes)))
-        matrix = SparseMatrix(mat, self, other)
-        return lambda block: Block(self, matrix.multiply(block.expect(other, dual=False)))
+        chosen = np.arange(len(nodes)) if chosen is None else chosen[chosen < len(nodes)]
+        places = np.zeros(len(nodes), PLACE)
+        places["rank"] = -1
+        places[chosen] = Locator(other.mesh).locate(nodes[chosen])
+        mat = evaluation_matrix(other.functions, places.repeat(size), np.tile(np.arange(size), len(nodes)))
+        return SparseMatrix(mat, self, other)
 
 
 def require_on_mesh(expression: Any, mesh: Any, name: str) -> None:

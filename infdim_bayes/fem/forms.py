@@ -1,5 +1,8 @@
-"""Analysing, compiling and assembling UFL forms."""
+"""Analysing, differentiating, compiling and assembling UFL forms."""
 
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import combinations_with_replacement
 from typing import Any
 
 import dolfinx.fem.petsc
@@ -56,42 +59,87 @@ def is_affine(form: ufl.Form, slope: ufl.Form, field: fem.Function) -> bool:
     return field not in slope.coefficients() and not any(field in extract_coefficients(s) for s in switches)
 
 
-def compile_form(form: ufl.Form) -> fem.Form:
-    return fem.form(form, jit_options=JIT_OPTIONS)
+class Variable:
+    """A field in forms, with respect to which they are differentiated."""
+
+    def __init__(self, space: FieldSpace, name: str) -> None:
+        self.space = space
+        self.field = fem.Function(space.functions, name=name)
+
+    def assign(self, column: Block) -> None:
+        self.space.assign(self.field, column.expect(self.space, dual=False)[:, 0])
 
 
-class VectorForm:
+class CompiledForm:
+    """A form that is compiled at its first use. `inputs` are the fields and constants in it."""
+
+    def __init__(self, form: ufl.Form) -> None:
+        self.form = form
+        self.inputs = {*form.coefficients(), *form.constants()}
+
+    @cached_property
+    def compiled(self) -> fem.Form:
+        return fem.form(self.form, jit_options=JIT_OPTIONS)
+
+
+class VectorForm(CompiledForm):
     """A linear form, assembled into a dual vector."""
 
     def __init__(self, form: ufl.Form, space: FieldSpace) -> None:
+        super().__init__(form)
         self._space = space
-        self._form = compile_form(form)
-        self._vector = space.new_vector()
 
-    def assemble(self) -> Block:
-        self._vector.array[:] = 0.0
-        fem.assemble_vector(self._vector.array, self._form)
-        return Block(self._space, self._space.owned_sums(self._vector), dual=True)
+    def assemble(self, _: Block | None = None) -> Block:
+        vector = self._space.scratch
+        vector.array[:] = 0.0
+        fem.assemble_vector(vector.array, self.compiled)
+        return Block(self._space, self._space.owned_sums(vector), dual=True)
 
 
-class MatrixForm:
-    """A bilinear form. Dirichlet rows and columns become those of the identity."""
+class MatrixForm(CompiledForm):
+    """A bilinear form."""
 
-    def __init__(self, form: ufl.Form, rows: FieldSpace, columns: FieldSpace, bcs: Any = ()) -> None:
-        self._rows, self._columns, self._bcs = rows, columns, list(bcs)
-        self._form = compile_form(form)
+    def __init__(self, form: ufl.Form, rows: FieldSpace, columns: FieldSpace) -> None:
+        super().__init__(form)
+        self._rows, self._columns = rows, columns
+
+    @cached_property
+    def _pattern(self) -> Any:
+        pattern = fem.create_sparsity_pattern(self.compiled)
+        pattern.finalize()
+        return pattern
 
     def allocate(self) -> SparseMatrix:
         """A matrix with this form's pattern."""
-        pattern = fem.create_sparsity_pattern(self._form)
-        pattern.finalize()
-        mat = cpp.la.petsc.create_matrix(home_comm(self._rows.comm), pattern)
+        mat = cpp.la.petsc.create_matrix(home_comm(self._rows.comm), self._pattern)
         return SparseMatrix(mat, self._rows, self._columns)
 
     def assemble(self, matrix: SparseMatrix | None = None) -> SparseMatrix:
         """Assemble into `matrix`, which this form allocated, or into a new one."""
         matrix = matrix or self.allocate()
         matrix.mat.zeroEntries()
-        dolfinx.fem.petsc.assemble_matrix(matrix.mat, self._form, bcs=self._bcs)
+        dolfinx.fem.petsc.assemble_matrix(matrix.mat, self.compiled)
         matrix.mat.assemble()
         return matrix
+
+
+def slopes(form: ufl.Form, rows: FieldSpace, variables: Sequence[Variable]) -> dict[Variable, MatrixForm]:
+    """The derivatives of a linear form that do not vanish."""
+    forms = {v: derivative(form, v.field, ufl.TrialFunction(v.space.functions)) for v in variables}
+    return {v: MatrixForm(slope, rows, v.space) for v, slope in forms.items() if not slope.empty()}
+
+
+def gradients(scalar: ufl.Form, variables: Sequence[Variable]) -> dict[Variable, VectorForm]:
+    """The derivatives of a functional that do not vanish."""
+    forms = {v: derivative(scalar, v.field, ufl.TestFunction(v.space.functions)) for v in variables}
+    return {v: VectorForm(gradient, v.space) for v, gradient in forms.items() if not gradient.empty()}
+
+
+def hessians(scalar: ufl.Form, variables: Sequence[Variable]) -> dict[tuple[Variable, Variable], MatrixForm]:
+    """The second derivatives of a functional that do not vanish, with each pair of variables once."""
+    firsts = gradients(scalar, variables)
+    return {
+        (row, column): block
+        for row, column in combinations_with_replacement(firsts, 2)
+        for block in slopes(firsts[row].form, row.space, [column]).values()
+    }

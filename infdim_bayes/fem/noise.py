@@ -26,9 +26,9 @@ class WhiteNoise:
         cells = Cells(space.mesh)
         element = space.functions.ufl_element().basix_element
         self._roots, self._scales = _mass_roots(cells, element, degree)
-        self._labels = _labels(cells, element, space.functions.dofmap.bs)
+        self._labels = node_labels(cells, element, space.functions.dofmap.bs)
         self._dofs = cell_dofs(space.functions, slice(cells.count)).ravel()
-        self._vector = space.new_vector()
+        self._vector = space.scratch
 
     def __call__(self, key: Key, numbers: range) -> Block:
         noise, sums = self._space.zeros(len(numbers), dual=True), self._vector.array
@@ -70,7 +70,7 @@ def _volumes(tangents: Array) -> Array:
     return np.linalg.norm(first if tangents.shape[-2] == 1 else np.cross(first, last), axis=-1)
 
 
-def _labels(cells: Cells, element: basix.finite_element.FiniteElement, components: int) -> Labels:
+def node_labels(cells: Cells, element: basix.finite_element.FiniteElement, components: int) -> Labels:
     """A label for each cell, node and component: from the cell's vertices, and the node's share of each."""
     shares = np.rint(cells.corner_weights(element.points) * 2**20).astype(np.uint64)
     vertices = cells.vertex_labels()

@@ -1,4 +1,4 @@
-"""Gaussian priors on meshes, whose covariance is the squared inverse of an elliptic operator."""
+"""Gaussian priors on meshes."""
 
 from collections.abc import Mapping
 from functools import cached_property
@@ -19,9 +19,10 @@ from ..linalg.selected_inversion import sandwich_diagonal
 from ..linalg.solver import Solver
 from .cells import Cells
 from .coefficients import anisotropy_coefficient, scalar_coefficient
+from .evaluation import cell_dofs
 from .fields import FieldSpace
 from .forms import MatrixForm
-from .noise import WhiteNoise
+from .noise import WhiteNoise, node_labels
 
 ROBIN_DIVISOR = 1.42
 """A Robin coefficient of sqrt(gamma delta) over this roughly stands for the space beyond a flat wall."""
@@ -149,9 +150,7 @@ class MaternPrior(_SquaredInversePrior):
         petsc_options: Mapping[str, Any] | None = None,
     ) -> None:
         fields = _lagrange(space)
-        self._std = fields.unwrap(std, "std").array[:, 0]
-        if (least := fields.comm.allreduce(self._std.min(initial=np.inf), MPI.MIN)) <= 0:
-            raise InputError(f"std must be positive, but reaches {least:g}")
+        self._std = _positive_std(fields, std)
         dim = space.mesh.topology.dim
         kappa = np.sqrt(8 * (2 - dim / 2)) / scalar_coefficient(fields, "length", length)
         theta, normal = anisotropy_coefficient(fields, anisotropy), ufl.FacetNormal(space.mesh)
@@ -168,6 +167,54 @@ class MaternPrior(_SquaredInversePrior):
 
     def _compute_variances(self) -> Array:
         return self._std**2
+
+
+class CellPrior(Prior):
+    """Independent values on the cells of a mesh. Refining the mesh changes this prior: it has no limit.
+
+    Args:
+        space: The space ("DG", 0), scalar or not.
+    """
+
+    def __init__(self, space: fem.FunctionSpace, *, std: Any, mean: Any = 0.0) -> None:
+        fields = FieldSpace(space, "the prior's space")
+        if (
+            space.ufl_element().is_mixed
+            or space.ufl_element().degree
+            or space.ufl_element().family_name != "P"
+        ):
+            raise InputError(f'CellPrior needs the space ("DG", 0), not {fields}')
+        super().__init__(fields.unwrap(mean, "mean"))
+        self._std = _positive_std(fields, std)[:, None]
+        cells = Cells(space.mesh)
+        self._labels = np.empty(fields.local_size, dtype=np.uint64)
+        labels = node_labels(cells, space.ufl_element().basix_element, space.dofmap.bs)
+        self._labels[cell_dofs(space, slice(cells.count)).ravel()] = labels.ravel()
+
+    def mass(self, whitened: Block) -> Block:
+        return Block(self.space, whitened.expect(self.space, dual=False), dual=True)
+
+    def root(self, loads: Block) -> Block:
+        return Block(self.space, self._std * loads.expect(self.space, dual=True))
+
+    def root_transpose(self, gradients: Block) -> Block:
+        return self.root(gradients)
+
+    def whiten(self, parameter: Block) -> Block:
+        return (parameter - self.center) * (1 / self._std)
+
+    def white_noise(self, key: Key, numbers: range) -> Block:
+        return key.normal_block(self.space, self._labels, numbers)
+
+    def _compute_variances(self) -> Array:
+        return self._std[:, 0] ** 2
+
+
+def _positive_std(space: FieldSpace, std: Any) -> Array:
+    values = space.unwrap(std, "std").array[:, 0]
+    if (least := space.comm.allreduce(values.min(initial=np.inf), MPI.MIN)) <= 0:
+        raise InputError(f"std must be positive, but reaches {least:g}")
+    return values
 
 
 def _lagrange(space: fem.FunctionSpace) -> FieldSpace:

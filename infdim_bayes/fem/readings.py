@@ -1,87 +1,231 @@
-"""Point sensors bound to a space: the matrix from a state to the data, which every rank gets whole."""
+"""From states to data. Distinct receivers read each state, and sparse weights spread that over the rows."""
 
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
+import scipy.sparse
+import ufl
+from dolfinx import fem
 
 from ..errors import Array, InputError
 from ..linalg.blocks import Block
-from ..linalg.sparse import SparseMatrix
-from ..parallel import require_same, together, total
-from .cells import Indices
-from .evaluation import evaluation_matrix, value_size
-from .fields import FieldSpace
-from .locate import Locator, Places, padded
-from .sensors import Points
+from ..parallel import require_same
+from .forms import CompiledForm, MatrixForm, Variable, fix_quadrature, gradients, hessians
+from .locate import Locator
+from .nodal import call
+from .points import PointReadings
+from .sensors import Functionals, Points, Sensors
 
-TOLERANCE = 1e-6
-"""The share of the mesh's diameter by which a sensor may lie outside: coordinates typed to six digits do."""
-
-
-class PointReadings:
-    """Reads a state at `Points`. Each rank looks after an equal share of the rows."""
-
-    def __init__(self, sensors: Points, space: FieldSpace) -> None:
-        self._space = space
-        self.size = len(sensors)
-        comm = space.comm
-        require_same(comm, "the sensors' points", sensors.points)
-        components = _components(sensors, space)
-        self._rows = slice(self.size * comm.rank // comm.size, self.size * (comm.rank + 1) // comm.size)
-        places = _locate(sensors, self._rows, space.mesh)
-        mat = evaluation_matrix(space.functions, places, components[self._rows])
-        self._matrix = SparseMatrix(mat, space, space)  # only its bare products are used
-
-    def __call__(self, states: Block) -> Array:
-        data = np.zeros((self.size, states.width))
-        data[self._rows] = self._matrix.multiply(states.expect(self._space, dual=False))
-        return total(self._space.comm, data)
-
-    def transpose(self, weights: Array) -> Block:
-        return Block(self._space, self._matrix.multiply(weights[self._rows], transpose=True), dual=True)
+type Changes = Mapping[Variable, Block]
+type Terms = Iterator[tuple[Variable, Block]]
+type Assembler = Callable[[Any], Any]
+"""Gives a vector or matrix form, assembled at one step of one source."""
 
 
-def _components(sensors: Points, space: FieldSpace) -> Indices:
-    size = value_size(space.functions)
-    if sensors.components is None and size > 1:
+def second_terms(
+    blocks: Mapping[tuple[Variable, Variable], MatrixForm], assembled: Assembler, changes: Changes
+) -> Terms:
+    """A symmetric Hessian, given by the blocks of one triangle, applied to changes of the variables."""
+    for (row, column), form in blocks.items():
+        matrix = assembled(form)
+        yield row, matrix @ changes[column]
+        if row is not column:
+            yield column, matrix.transpose(changes[row])
+
+
+class Receivers(Protocol):
+    """Some of the distinct things read. Values are this rank's share: summing them is left to the end."""
+
+    count: int
+    forms: Sequence[CompiledForm]  # the first derivatives
+    hessians: Mapping[tuple[Variable, Variable], MatrixForm]
+
+    def read(self, state: Block) -> Array: ...
+
+    def forward(self, assembled: Assembler, changes: Changes, out: Array) -> None: ...
+
+    def backward(self, assembled: Assembler, weights: Array) -> Terms: ...
+
+
+class _AtPoints:
+    def __init__(self, readings: PointReadings, state: Variable) -> None:
+        self._readings, self._state, self.count = readings, state, readings.size
+        self.forms: Sequence[CompiledForm] = []
+        self.hessians: Mapping[tuple[Variable, Variable], MatrixForm] = {}
+
+    def read(self, state: Block) -> Array:
+        return self._readings.share(state)
+
+    def forward(self, assembled: Assembler, changes: Changes, out: Array) -> None:
+        if self._state in changes:
+            out += self._readings.share(changes[self._state])
+
+    def backward(self, assembled: Assembler, weights: Array) -> Terms:
+        yield self._state, self._readings.transpose(weights)
+
+
+class _Integral:
+    count = 1
+
+    def __init__(self, form: ufl.Form, variables: Sequence[Variable]) -> None:
+        self._value, self._variables = CompiledForm(form), variables
+        self.gradients = gradients(form, variables)
+        self.forms: Sequence[CompiledForm] = list(self.gradients.values())
+
+    @cached_property
+    def hessians(self) -> Mapping[tuple[Variable, Variable], MatrixForm]:
+        return hessians(self._value.form, self._variables)
+
+    def read(self, state: Block) -> Array:
+        return np.full((1, 1), fem.assemble_scalar(self._value.compiled))
+
+    def forward(self, assembled: Assembler, changes: Changes, out: Array) -> None:
+        for variable, form in self.gradients.items():
+            if variable in changes:
+                out += assembled(form).array.T @ changes[variable].array
+
+    def backward(self, assembled: Assembler, weights: Array) -> Terms:
+        for variable, form in self.gradients.items():
+            yield variable, assembled(form) @ weights
+
+
+class Readings:
+    """All sensors of a model. A reading between two steps is interpolated linearly in time.
+
+    Args:
+        variables: The state, and then the parameter's.
+        argument: What functionals get as m.
+    """
+
+    def __init__(
+        self,
+        observe: Sensors | Sequence[Sensors],
+        variables: Sequence[Variable],
+        argument: Any,
+        locator: Locator,
+        *,
+        times: Array | None,
+        sources: int,
+        degree: int | None,
+    ) -> None:
+        groups = list(observe) if isinstance(observe, list | tuple) else [observe]
+        if not groups or not all(isinstance(group, Points | Functionals) for group in groups):
+            raise InputError(f"observe must be Points, Functionals or a list of those, not {observe!r:.80}")
+        state = variables[0]
+        self.forms: list[ufl.Form] = []
+        self.state_gradients: list[CompiledForm] = []
+        self.receivers: list[tuple[slice, Receivers]] = []
+        self.count = 0
+        chosen = []
+        for group in groups:
+            first, which = _distinct(group)
+            chosen.append(self.count + which)
+            if isinstance(group, Points):
+                self._add(_AtPoints(PointReadings(group[first], state.space, locator), state))
+            for function in group.functionals[first] if isinstance(group, Functionals) else ():
+                form = call(function, "a functional", state.field, argument)
+                if not isinstance(form, ufl.Form) or form.arguments():
+                    raise InputError(
+                        "a functional must give a UFL form with no test function, such as u * ufl.dx"
+                    )
+                self.forms.append(fix_quadrature(form, degree))
+                self._add(integral := _Integral(self.forms[-1], variables))
+                self.state_gradients += [form for each, form in integral.gradients.items() if each is state]
+        receivers = np.concatenate(chosen)
+        self.size = len(receivers)
+        owners = np.concatenate([_sources(group, sources) for group in groups])
+        clock = np.concatenate([_clock(group, times) for group in groups])
+        require_same(state.space.comm, "the sensors", np.array([receivers, owners, clock]))
+        self.weights = _weights(receivers, owners, clock, self.count)
+
+    def _add(self, receivers: Receivers) -> None:
+        self.receivers.append((slice(self.count, self.count + receivers.count), receivers))
+        self.count += receivers.count
+
+    def at(self, step: int, source: int) -> "Selection | None":
+        """The rows that this state affects, if there are any."""
+        return self.weights.get((step, source))
+
+    def active(self, selection: "Selection") -> Iterator[tuple[slice, Receivers]]:
+        return (entry for entry in self.receivers if selection.is_used[entry[0]].any())
+
+
+class Selection:
+    """The data in `rows` gain `matrix` times what the receivers read."""
+
+    def __init__(self, rows: np.ndarray, receivers: np.ndarray, weights: Array, count: int) -> None:
+        self.rows = rows
+        self.matrix = scipy.sparse.csr_array((weights, (np.arange(len(rows)), receivers)), (len(rows), count))
+
+    @property
+    def is_used(self) -> np.ndarray:
+        return np.bincount(self.matrix.indices, minlength=self.matrix.shape[1]) > 0
+
+
+def _distinct(group: Sensors) -> tuple[np.ndarray, np.ndarray]:
+    """The first row of each distinct receiver, in the rows' order, and the receiver of each row."""
+    if isinstance(group, Points):
+        columns = [
+            column for column in (group.points, group.components, group.directions) if column is not None
+        ]
+        keys = np.column_stack(columns) + 0.0
+        keys = np.ascontiguousarray(keys).view(f"V{8 * keys.shape[1]}")[:, 0]
+    else:
+        keys = np.array([id(function) for function in group.functionals])  # type: ignore[attr-defined]
+    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
+    return np.sort(first), np.argsort(np.argsort(first))[which]
+
+
+def _sources(group: Sensors, count: int) -> np.ndarray:
+    if group.sources is None and count > 1:
         raise InputError(
-            f"the state has {size} components, so each sensor must say which it reads: "
-            "pass components= to Points, or give the table a component column"
+            f"the model has {count} sources, so each sensor must say which it belongs to, by sources="
         )
-    components = np.zeros(len(sensors), dtype=int) if sensors.components is None else sensors.components
-    require_same(space.comm, "the sensors' components", components)
-    if len(bad := np.flatnonzero(components >= size)):
+    owners = np.zeros(len(group), dtype=int) if group.sources is None else group.sources
+    if len(bad := np.flatnonzero(owners >= count)):
         raise InputError(
-            f"the sensor in {sensors.name_row(bad[0])} reads component {components[bad[0]]}, "
-            f"but the state has {size}, counted from 0"
+            f"the sensor in {group.name_row(bad[0])} belongs to source {owners[bad[0]]}, "
+            f"but the model has {count}, counted from 0"
         )
-    return components
+    return owners
 
 
-def _locate(sensors: Points, share: slice, mesh: Any) -> Places:
-    """The places of this rank's share of the sensors, or an error about the first one outside."""
-    if sensors.points.shape[1] < mesh.geometry.dim:
+def _clock(group: Sensors, times: Array | None) -> Array:
+    """When each row reads, as a fractional number of steps. A steady model has the one step 1."""
+    if times is None:
+        if group.times is not None and np.ptp(group.times) > 0:
+            raise InputError("the sensors have several times, which a steady model cannot tell apart")
+        return np.ones(len(group))
+    if group.times is None:
         raise InputError(
-            f"the sensors have {sensors.points.shape[1]} coordinates, but the mesh has {mesh.geometry.dim}"
+            "the sensors of a transient model need times: pass times=, or give the table a t column"
         )
-    locator = Locator(mesh)
-    allowed = max(TOLERANCE * locator.diameter, sensors.snap)
-    rows = np.arange(len(sensors))[share]
-    beyond = np.abs(padded(sensors.points) - (locator.lower + locator.upper) / 2).max(axis=1)
-    if len(far := np.flatnonzero(beyond > 2 * locator.diameter + allowed)):
-        rows = rows[rows <= far[0]]  # with the wrong units, do not look for every sensor's nearest cell
-    places = locator.locate(sensors.points[rows])
-    with together(mesh.comm):
-        if len(outside := np.flatnonzero((places["distance"] > allowed) & ~places["hovers"])):
-            row, dim = rows[outside[0]], mesh.geometry.dim
-            raise InputError(
-                f"the sensor in {sensors.name_row(row)}, at {_text(sensors.points[row])}, is outside the mesh "
-                f"by a distance of {places['distance'][outside[0]]:.3g}. The mesh spans "
-                f"{_text(locator.lower[:dim])} to {_text(locator.upper[:dim])}. For sensors on a curved "
-                "boundary, Points(points, snap=distance) moves them onto the mesh"
-            )
-    return places
+    slack = 1e-6 * np.diff(times)
+    if len(
+        bad := np.flatnonzero((group.times < times[0] - slack[0]) | (group.times > times[-1] + slack[-1]))
+    ):
+        raise InputError(
+            f"the sensor in {group.name_row(bad[0])} reads at the time {group.times[bad[0]]:.10g}, "
+            f"but the model runs from {times[0]:.10g} to {times[-1]:.10g}"
+        )
+    clock = np.interp(group.times, times, np.arange(len(times)))
+    return np.where(np.abs(clock - np.rint(clock)) < 1e-9, np.rint(clock), clock)
 
 
-def _text(point: Array) -> str:
-    return f"({', '.join(f'{coordinate:.10g}' for coordinate in point)})"
+def _weights(
+    receivers: np.ndarray, owners: np.ndarray, clock: Array, count: int
+) -> dict[tuple[int, int], Selection]:
+    before, late = np.divmod(clock, 1)
+    rows = np.concatenate([np.arange(len(clock)), np.flatnonzero(late)])
+    steps = np.concatenate([before, before[late > 0] + 1]).astype(int)
+    weights = np.concatenate([1 - late, late[late > 0]])
+    order = np.lexsort((owners[rows], steps))
+    ends = 1 + np.flatnonzero(np.diff(steps[order]) | np.diff(owners[rows][order]))
+    return {
+        (int(steps[each[0]]), int(owners[rows[each[0]]])): Selection(
+            rows[each], receivers[rows[each]], weights[each], count
+        )
+        for each in np.split(order, ends)
+    }

@@ -40,15 +40,17 @@ def check_derivatives(posterior: Posterior, *, at: Any = None, seed: int = 0) ->
     """
     prior, likelihood = posterior.prior, posterior.likelihood
     draws = prior.fluctuations(Key(seed), range(3))
-    point = prior.center + 0.25 * draws[2] if at is None else prior.space.unwrap(at, "at")
+    point = (
+        prior.center + 0.25 * draws[2] if at is None else prior.coordinate(prior.space.unwrap(at, "at"), "at")
+    )
     pair = draws[:2]
-    with posterior.model.at(point) as here:
+    with posterior.forward.at(point) as here:
         phi = likelihood.at(here.value)
         pullback = here.pull_back(phi.gradient)
         slope = pullback.gradient.pair(pair[0]).item()
         hessian = pullback.hessian(pair, phi.hessian).pair(pair)
         changes = here.jacobian(pair)
-        weights = phi.root(phi.root_transpose(changes))
+        weights = phi.fisher(changes)
         forward, backward = weights.T @ changes, here.transpose(weights).pair(pair)
     asymmetry = max(_difference(hessian, hessian.T), _difference(forward, backward))
 
@@ -82,7 +84,7 @@ def check_derivatives(posterior: Posterior, *, at: Any = None, seed: int = 0) ->
 
 def _misfit(posterior: Posterior, parameter: Block, near: Linearization) -> float:
     try:
-        with posterior.model.at(parameter, near) as there:
+        with posterior.forward.at(parameter, near) as there:
             return posterior.likelihood.at(there.value).value
     except SolveError:
         return np.nan

@@ -1,6 +1,6 @@
 """The Laplace approximation: the Gaussian at the MAP point whose precision is the cost's Hessian."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def laplace(
     posterior: Posterior,
     *,
     start: Any = None,
-    hessian: str = "gauss_newton",
+    hessian: Literal["gauss_newton", "full"] = "gauss_newton",
     rtol: float = 1e-6,
     tolerance: float = 0.01,
     max_rank: int | None = None,
@@ -44,10 +44,8 @@ def laplace(
     if max_rank is not None:
         whole_number("max_rank", max_rank)
     result, here = search(posterior, start, rtol, max_iterations, progress)
-    with here, Progress(posterior.prior.space.comm, "Laplace", progress) as report:
-        spectrum = misfit_spectrum(
-            here, full=hessian == "full", tolerance=tolerance, max_rank=max_rank, progress=report
-        )
+    with here, Progress(posterior.comm, "Laplace", progress) as report:
+        spectrum = misfit_spectrum(here, hessian, tolerance=tolerance, max_rank=max_rank, progress=report)
         report.update(1.0, f"{len(spectrum.values)} eigenpairs")
     return LaplaceApproximation(here.parameter, result, spectrum, hessian, float(tolerance))
 
@@ -58,12 +56,12 @@ class LaplaceApproximation(GaussianMeasure):
     def __init__(
         self, center: Block, result: MapResult, spectrum: Spectrum, hessian: str, tolerance: float
     ) -> None:
-        super().__init__(center)
         self.map = result
         self.spectrum = spectrum
         self.hessian = hessian
         self.tolerance = tolerance
         self._prior = result.posterior.prior
+        super().__init__(center, self._prior.transform)
 
     @property
     def eigenvalues(self) -> Array:

@@ -56,7 +56,7 @@ def search(
         raise InputError(f"the first argument must be a Posterior, not a {type(posterior).__name__}")
     rtol = positive_number("rtol", rtol)
     whole_number("max_iterations", max_iterations)
-    with Progress(posterior.prior.space.comm, "MAP", progress) as report:
+    with Progress(posterior.comm, "MAP", progress) as report:
         newton = _Newton(posterior, start, rtol)
         try:
             newton.run(max_iterations, report)
@@ -156,7 +156,8 @@ class _Newton:
 
     def _direction(self) -> tuple[Block, float, int, bool]:
         """A step, the tempered cost's slope along it, the CG iterations, and whether the Hessian was full."""
-        here, full, iterations = self.here, self.is_near, 0
+        here, iterations = self.here, 0
+        full = self.is_near and (self.posterior.forward.has_cheap_hessian or len(self.history) > 20)
         while True:
             gradient = here.whitened + self.share * (here.gradient - here.whitened)
             outcome = self._solve(gradient if self.share < 1 else here.gradient, full)
@@ -174,20 +175,22 @@ class _Newton:
 
     def _solve(self, gradient: Block, full: bool) -> Outcome:
         """The Newton step. Where CG costs as much as the whole Jacobian, that becomes the preconditioner."""
-        here, data = self.here, self.posterior.model.size
+        here, forward = self.here, self.posterior.forward
         forcing = 1e-8 if self.is_quadratic else 0.1 * min(1.0, np.sqrt(self._relative()))
         solve = partial(
             conjugate_gradients,
-            lambda block: block + self.share * here.curvature(self.prior.mass(block), full=full),
+            lambda block: (
+                block + self.share * here.curvature(self.prior.mass(block), "full" if full else "search")
+            ),
             -gradient,
             goal=forcing * self.prior.norm(gradient),
             floor=self.target / 2,
         )
-        limit = max(data // 2, 10) if data_space_fits(self.posterior) else np.inf
+        limit = max(forward.size // forward.product_cost, 10) if data_space_fits(self.posterior) else np.inf
         outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome
-        exact = Preconditioner.of(np.sqrt(self.share) * gauss_newton_factor(here), self.prior.mass)
+        exact = Preconditioner.of(np.sqrt(self.share) * gauss_newton_factor(here, "search"), self.prior.mass)
         again = solve(exact, limit=MOST_CG_ITERATIONS)
         return replace(again, iterations=outcome.iterations + again.iterations)
 
@@ -207,7 +210,7 @@ class _Newton:
     def result(self, *, converged: bool) -> MapResult:
         here = self.here
         return MapResult(
-            point=here.parameter.space.wrap(here.parameter.array[:, 0], "map"),
+            point=here.parameter.space.wrap(self.prior.physical(here.parameter).array[:, 0], "map"),
             cost=here.cost,
             misfit=here.misfit,
             prior_cost=here.prior_cost,

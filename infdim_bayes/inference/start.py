@@ -34,12 +34,13 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
     earlier = earlier_map(start)
     if earlier is None:
         field = start.mean if isinstance(start, GaussianMeasure) else start
-        return prior.whiten(space.unwrap(field, "start")), space.zeros(0)
+        return prior.whiten(prior.coordinate(space.unwrap(field, "start"), "start")), space.zeros(0)
 
     old_prior = earlier.posterior.prior
     carry = space.transfer_from(old_prior.space)
-    if old_prior.space == space and old_prior is not prior:
-        return prior.whiten(carry(old_prior.center + old_prior.shift(earlier.whitened))), space.zeros(0)
+    if old_prior.space == space and old_prior != prior:
+        point = carry(old_prior.physical(old_prior.center + old_prior.shift(earlier.whitened)))
+        return prior.whiten(prior.coordinate(point, "start")), space.zeros(0)
     spectrum = getattr(start, "spectrum", None)
     if spectrum is None and 3 * old_prior.space.size <= space.size:
         spectrum = _coarse_spectrum(earlier)
@@ -54,6 +55,8 @@ def _coarse_spectrum(earlier: MapResult) -> Spectrum | None:
     """On a much coarser mesh, the spectrum costs less than the CG iterations that it saves on the fine one."""
     try:
         with earlier.posterior.at(earlier.whitened) as here, Progress(MPI.COMM_SELF, "", False) as quiet:
-            return misfit_spectrum(here, full=False, tolerance=2 * SMALLEST, max_rank=None, progress=quiet)
+            return misfit_spectrum(
+                here, "gauss_newton", tolerance=2 * SMALLEST, max_rank=None, progress=quiet
+            )
     except SolveError:
         return None

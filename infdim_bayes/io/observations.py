@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -36,7 +37,7 @@ class Observations:
         dropped: How many rows were left out because their reading is empty.
     """
 
-    sensors: Points
+    sensors: Any  # Points, unless they were given
     values: Array
     std: Array | None
     dropped: int

@@ -57,12 +57,19 @@ class Block:
 
     @staticmethod
     def join(blocks: Sequence["Block"]) -> "Block":
-        """The columns of all `blocks`, side by side."""
+        """The columns of all `blocks`, side by side. A single block is not copied."""
+        if len(blocks) == 1:
+            return blocks[0]
         return blocks[0].like(np.concatenate([blocks[0]._peer(block).T for block in blocks]).T)
 
     @property
     def width(self) -> int:
         return self.array.shape[1]
+
+    @property
+    def nbytes(self) -> float:
+        """The memory on an average rank."""
+        return 8 * self.width * self.space.size / self.space.comm.size
 
     def like(self, array: Array) -> "Block":
         """A block of the same kind with other values."""
@@ -102,7 +109,7 @@ class Block:
         return self.like(-self.array)
 
     def __mul__(self, factor: float | Array) -> "Block":
-        """Scale by one number, or by one for each column."""
+        """Scale by one number, or by an array that broadcasts: one for each column, or a column of them."""
         return self.like(self.array * factor)
 
     __rmul__ = __mul__

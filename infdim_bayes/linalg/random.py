@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from ..errors import Array, whole_number
+from .blocks import Block, Space
 
 type Labels = NDArray[np.uint64]
 
@@ -39,3 +40,10 @@ class Key:
         first, second = np.random.SeedSequence(self.seed, spawn_key=self.path).generate_state(2, np.uint64)
         bits = scramble(scramble(labels ^ first) ^ second) >> np.uint64(12)
         return ndtri((bits + 0.5) * 2.0**-52)
+
+    def normal_block(self, space: Space, labels: Labels, numbers: range) -> Block:
+        """Dual vectors with independent standard normal rows, one from each numbered child stream."""
+        block = space.zeros(len(numbers), dual=True)
+        for column, number in enumerate(numbers):
+            block.array[:, column] = self.at(number).normal(labels)
+        return block

@@ -3,6 +3,7 @@
 import logging
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from mpi4py import MPI
@@ -65,6 +66,14 @@ class Solver:
         self._norm = 0.0
         self._image = np.empty(0)
         self._unverified: set[bool] = set()
+
+    @cached_property
+    def nbytes(self) -> float:
+        """The memory on an average rank, with the first factorisation or a typical preconditioner."""
+        if self._ksp is None or self._method.get("pc_type") not in FACTORIZATIONS:
+            return 4 * self.matrix.nbytes
+        entries = self._ksp.getPC().getFactorMatrix().getInfo(PETSc.Mat.InfoType.LOCAL)["nz_used"]
+        return 2 * self.matrix.nbytes + 12 * self._comm.allreduce(entries, MPI.MAX) / self._comm.size
 
     def factor(self, *, if_changed: bool = False) -> None:
         """Factor the matrix, or set up its preconditioner. A symbolic analysis is reused."""

@@ -1,6 +1,7 @@
 """Distributed sparse matrices, applied to blocks."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import scipy.sparse
@@ -60,6 +61,12 @@ class SparseMatrix:
             action(source, target)
             result[:, column] = target.array_r
         return result
+
+    @cached_property
+    def nbytes(self) -> float:
+        """The memory on an average rank."""
+        entries = self.mat.getInfo(PETSc.Mat.InfoType.GLOBAL_SUM)["nz_allocated"]
+        return (12 * entries + 24 * sum(self.mat.getSize())) / self.mat.comm.size + 8000
 
     def diagonal(self) -> Array:
         self.mat.getDiagonal(self._left)

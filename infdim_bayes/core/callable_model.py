@@ -1,0 +1,227 @@
+"""Black boxes: a function on NumPy arrays, with whatever derivatives it has. Differences give the rest."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from scipy.sparse.linalg import LinearOperator
+
+from ..errors import Array, InputError, SolveError, finite_array, positive_number
+from ..linalg.blocks import Block, Space
+from ..linalg.solver import Counts
+from ..linalg.spaces import ArraySpace, ProductSpace
+from ..parallel import global_numbers
+from .gaussian import Prior
+from .model import DataOperator, Forward, Linearization, Model, Pullback
+
+MOST_DIFFERENCES = 10_000
+"""The most unknowns for which a Jacobian is made by differences."""
+
+
+class CallableModel(Model):
+    """The model whose predicted data are f(m). Every rank calls f, with the whole of m.
+
+    m is an array, or a dict of arrays if the parameter has parts. A result that is not finite, or a
+    `SolveError` from f, counts as a failed solve.
+
+    Args:
+        jacobian: Gives at m the derivatives of the data (rows) in the flattened unknowns (columns): a dense
+            or sparse matrix, or a SciPy `LinearOperator` with `matvec` and `rmatvec`. For named parts, a dict
+            with one for each part that matters. Without it, central differences cost 2 calls an unknown.
+        precision: The relative accuracy of f, which sets the steps of differences.
+    """
+
+    def __init__(
+        self,
+        f: Callable[[Any], Any],
+        *,
+        jacobian: Callable[[Any], Any] | None = None,
+        precision: float = 1e-15,
+    ) -> None:
+        if not callable(f) or not (jacobian is None or callable(jacobian)):
+            raise InputError("f and jacobian must be functions of the parameter; for a matrix G, lambda m: G")
+        self.f, self.jacobian = f, jacobian
+        self.precision = positive_number("precision", precision)
+        self.counts = Counts()
+
+    def __call__(self, parameter: Any) -> Array:
+        if isinstance(parameter, Mapping):
+            return _finite(
+                self.run({name: finite_array(name, part).copy() for name, part in parameter.items()})
+            )
+        return _finite(self.run(finite_array("the parameter", parameter).copy()))
+
+    def run(self, argument: Any) -> Array:
+        """The flattened result of f, finite or not."""
+        self.counts.evaluations += 1
+        try:
+            with np.errstate(all="ignore"):
+                result = self.f(argument)
+        except (ArithmeticError, np.linalg.LinAlgError) as error:
+            raise SolveError(f"the model failed with {type(error).__name__}: {error}") from error
+        array = np.array(result)
+        if array.dtype.kind not in "fiu":
+            raise InputError(f"the model must return an array of real numbers, not {result!r:.80}")
+        return array.astype(np.float64).ravel()
+
+    def bind(self, prior: Prior) -> Forward:
+        return _BlackBox(self, prior)
+
+
+def _finite(data: Array) -> Array:
+    if not np.isfinite(data).all():
+        raise SolveError("the model returned values that are not finite")
+    return data
+
+
+class _BlackBox(Forward):
+    """Differences are taken in the Gaussian coordinate, where the prior gives a scale and no step leaves a bound."""
+
+    has_cheap_hessian = False
+
+    def __init__(self, model: CallableModel, prior: Prior) -> None:
+        self.model, self.prior, self.space, self.comm = model, prior, prior.space, prior.space.comm
+        self._named = isinstance(self.space, ProductSpace)
+        self._spaces = self.space.parts if isinstance(self.space, ProductSpace) else {"": self.space}
+        self.parts = frozenset(self._spaces if self._named else ())
+        if model.jacobian is None and self.space.size > MOST_DIFFERENCES:
+            raise InputError(f"with over {MOST_DIFFERENCES} unknowns, CallableModel needs a jacobian")
+        self._owned = global_numbers(self.comm, self.space.local_size)
+        numbers = Block(self.space, self._owned.astype(float))
+        split = self.space.split(numbers) if isinstance(self.space, ProductSpace) else {"": numbers}
+        self.places = {name: _whole(part)[:, 0].astype(int) for name, part in split.items()}
+        self.size = len(model.run(self.argument(_whole(prior.center)[:, 0])))
+
+    def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
+        return _BlackBoxPoint(self, _whole(parameter)[:, 0])
+
+    def block(self, whole: Array, *, dual: bool = False) -> Block:
+        return Block(self.space, whole[self._owned], dual=dual)
+
+    def argument(self, x: Array) -> Any:
+        """What f takes, for the whole Gaussian coordinate."""
+        m = _whole(self.prior.physical(self.block(x)))[:, 0] if self.prior.transform else x
+        parts = {name: m[rows].reshape(_shape(self._spaces[name])) for name, rows in self.places.items()}
+        return parts if self._named else parts[""]
+
+    def predict(self, x: Array) -> Array:
+        data = _finite(self.model.run(self.argument(x)))
+        if len(data) != self.size:
+            raise InputError(f"the model returned {self.size} data at one point and {len(data)} at another")
+        return data
+
+    def steps(self, x: Array, precision: float) -> Array:
+        """Those that balance rounding against the error of a central difference."""
+        std = np.sqrt(_whole(Block(self.space, self.prior.variances))[:, 0])
+        reach = np.clip(np.abs(x), std / 30, std)  # under a vague prior, x itself is the better scale
+        return np.cbrt(precision * np.maximum(np.abs(x), reach) * reach**2)
+
+    def operator(self, x: Array) -> Any:
+        """The Jacobian, as something with `@` and `.T`."""
+        if self.model.jacobian is None:
+            steps = self.steps(x, self.model.precision)
+            units = (np.eye(1, len(x), index)[0] for index in range(len(x)))
+            return np.column_stack(
+                list(map(lambda unit, h: _difference(self.predict, x, unit, h), units, steps))
+            )
+        given = self.model.jacobian(self.argument(x))
+        if self._named != isinstance(given, Mapping) or (self._named and not given.keys() <= self.parts):
+            raise InputError(
+                f"jacobian must give a dict just when the parameter has parts: {sorted(self.parts)}"
+            )
+        slopes = np.ones(len(x))
+        if self.prior.transform:
+            slopes = _whole(Block(self.space, self.prior.transform.derivatives(self.block(x).array)[0]))[:, 0]
+        terms = []
+        for name, matrix in (given if self._named else {"": given}).items():
+            rows = self.places[name]
+            chain = scipy.sparse.csr_array((slopes[rows], (np.arange(len(rows)), rows)), (len(rows), len(x)))
+            terms.append(_operator(matrix, (self.size, len(rows))) @ _operator(chain, chain.shape))
+        return sum(terms[1:], terms[0])
+
+
+def _whole(block: Block) -> Array:
+    return (
+        np.concatenate(block.space.comm.allgather(block.array)) if block.space.comm.size > 1 else block.array
+    )
+
+
+def _shape(space: Space) -> tuple[int, ...]:
+    return space.shape if isinstance(space, ArraySpace) else (space.size,)
+
+
+def _operator(matrix: Any, shape: tuple[int, int]) -> LinearOperator:
+    if not (isinstance(matrix, LinearOperator) or scipy.sparse.issparse(matrix)):
+        matrix = np.array(matrix, dtype=np.float64)
+        if matrix.ndim < 2 and 1 in shape and matrix.size == max(shape):
+            matrix = matrix.reshape(shape)
+    if matrix.shape != shape:
+        raise InputError(f"jacobian gave the shape {matrix.shape}, but must have {shape}: data by unknowns")
+    if not isinstance(matrix, LinearOperator):
+        return scipy.sparse.linalg.aslinearoperator(matrix)
+
+    def by_column(action: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda block: np.column_stack(
+            [action(column) for column in block.T]
+        )  # users expect flat vectors
+
+    return LinearOperator(
+        shape, matrix.matvec, matrix.rmatvec, by_column(matrix.matvec), float, by_column(matrix.rmatvec)
+    )
+
+
+def _difference(function: Callable[[Array], Array], x: Array, direction: Array, step: float) -> Array:
+    """A derivative of second order: central, or from one side where the function fails on the other."""
+    try:
+        return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+    except SolveError:
+        try:
+            near = function(x + step * direction)
+        except SolveError:
+            step = -step
+            near = function(x + step * direction)
+        return (4 * near - 3 * function(x) - function(x + 2 * step * direction)) / (2 * step)
+
+
+class _BlackBoxPoint(Linearization):
+    def __init__(self, box: _BlackBox, x: Array) -> None:
+        self.box, self.x, self.value = box, x, box.predict(x)
+
+    @cached_property
+    def _operator(self) -> Any:
+        return self.box.operator(self.x)
+
+    def jacobian(self, directions: Block) -> Array:
+        return _finite(self._operator @ _whole(directions))
+
+    def transpose(self, weights: Array) -> Block:
+        try:
+            return self.box.block(_finite(self._operator.T @ weights), dual=True)
+        except NotImplementedError:
+            raise InputError(
+                "the Jacobian's LinearOperator needs rmatvec, the action of its transpose"
+            ) from None
+
+    def pull_back(self, weights: Array) -> Pullback:
+        return _BlackBoxPullback(self, weights[:, None])
+
+
+class _BlackBoxPullback(Pullback):
+    def __init__(self, point: _BlackBoxPoint, weights: Array) -> None:
+        self._point, self._weights = point, weights
+        self.gradient = point.transpose(weights)
+
+    def hessian(self, directions: Block, outer: DataOperator) -> Block:
+        point, box = self._point, self._point.box
+        precision = box.model.precision ** (1 if box.model.jacobian else 2 / 3)  # of the gradient
+        steps = box.steps(point.x, precision)
+        bends = np.zeros((len(steps), directions.width))
+        for column, direction in enumerate(_whole(directions).T):
+            if direction.any():
+                step = 1 / np.abs(direction / steps).max()
+                bends[:, [column]] = _difference(
+                    lambda x: box.operator(x).T @ self._weights, point.x, direction, step
+                )
+        return point.transpose(outer(point.jacobian(directions))) + box.block(bends, dual=True)

@@ -1,0 +1,183 @@
+"""Priors that need no mesh, and priors made of others."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike
+
+from ..errors import Array, InputError, finite_array
+from ..linalg.blocks import Block
+from ..linalg.random import Key
+from ..linalg.spaces import ArraySpace, ProductSpace
+from .covariance import correlation_of
+from .gaussian import Prior
+from .transforms import Exponential, Logistic, Piecewise, Quantiles, Transform
+
+
+class Gaussian(Prior):
+    """A Gaussian prior on a number or a NumPy array.
+
+    Args:
+        covariance: A symmetric positive semidefinite matrix; or variances, one for all or one for each entry.
+    """
+
+    def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
+        center, given = finite_array("mean", mean), finite_array("covariance", covariance)
+        size = center.size
+        if not size:
+            raise InputError("mean is empty")
+        self._root: Array | None = None  # of the correlation
+        if given.shape == (size, size):
+            self._std, correlation = correlation_of(given)
+            values, vectors = np.linalg.eigh(correlation)
+            if values[0] < -1e-10 * values[-1]:
+                raise InputError("covariance must be positive semidefinite, but has a negative eigenvalue")
+            self._root = vectors * np.sqrt(values.clip(0.0)) @ vectors.T
+        elif given.shape in ((), center.shape):
+            self._std, _ = correlation_of(np.broadcast_to(given.ravel(), size))
+        else:
+            raise InputError(f"mean has {size} entries, but covariance has shape {given.shape}")
+        super().__init__(ArraySpace(center.shape).unwrap(center, "mean"))
+
+    def mass(self, whitened: Block) -> Block:
+        return Block(self.space, whitened.expect(self.space, dual=False), dual=True)
+
+    def root(self, loads: Block) -> Block:
+        return Block(self.space, self._std[:, None] * self._correlate(loads.expect(self.space, dual=True)))
+
+    def root_transpose(self, gradients: Block) -> Block:
+        return Block(
+            self.space, self._correlate(self._std[:, None] * gradients.expect(self.space, dual=True))
+        )
+
+    def whiten(self, parameter: Block) -> Block:
+        scaled = (parameter - self.center).array / self._std[:, None]
+        return parameter.like(scaled if self._root is None else np.linalg.lstsq(self._root, scaled, 1e-7)[0])
+
+    def white_noise(self, key: Key, numbers: range) -> Block:
+        return key.normal_block(self.space, np.arange(self.space.size, dtype=np.uint64), numbers)
+
+    def _correlate(self, values: Array) -> Array:
+        return values if self._root is None else self._root @ values
+
+    def _compute_variances(self) -> Array:
+        return self._std**2
+
+
+class _Transformed(Prior):
+    """The distribution of a transform of a Gaussian prior."""
+
+    def __init__(self, base: Prior, transform: Transform) -> None:
+        self.base = base
+        super().__init__(base.center, transform)
+
+    def mass(self, whitened: Block) -> Block:
+        return self.base.mass(whitened)
+
+    def root(self, loads: Block) -> Block:
+        return self.base.root(loads)
+
+    def root_transpose(self, gradients: Block) -> Block:
+        return self.base.root_transpose(gradients)
+
+    def whiten(self, parameter: Block) -> Block:
+        return self.base.whiten(parameter)
+
+    def white_noise(self, key: Key, numbers: range) -> Block:
+        return self.base.white_noise(key, numbers)
+
+    def _compute_variances(self) -> Array:
+        return self.base.variances
+
+
+def _plain(prior: Any) -> Prior:
+    if not isinstance(prior, Prior) or prior.transform is not None:
+        raise InputError(
+            f"expected a Gaussian prior with no transform of its own, not a {type(prior).__name__}"
+        )
+    return prior
+
+
+class Positive(_Transformed):
+    """The log-normal prior of m = exp(x), where x has the Gaussian `prior`."""
+
+    def __init__(self, prior: Prior) -> None:
+        super().__init__(_plain(prior), Exponential())
+
+
+class Bounded(_Transformed):
+    """The prior of m = lower + (upper - lower) / (1 + exp(-x)), where x has the Gaussian `prior`."""
+
+    def __init__(self, prior: Prior, lower: Any, upper: Any) -> None:
+        space = _plain(prior).space
+        low, high = space.unwrap(lower, "lower").array, space.unwrap(upper, "upper").array
+        if not space.comm.allreduce(bool((low < high).all()), MPI.LAND):
+            raise InputError("lower must be below upper everywhere")
+        super().__init__(prior, Logistic(low, high))
+
+
+class Independent(_Transformed):
+    """Independent numbers with continuous distributions from `scipy.stats`.
+
+    Args:
+        distributions: One frozen distribution, whose parameters may be arrays, or a list of them.
+    """
+
+    def __init__(self, distributions: Any) -> None:
+        is_list = isinstance(distributions, Sequence)
+        transforms = [Quantiles(each) for each in (distributions if is_list else [distributions])]
+        ends = np.cumsum([0, *(np.prod(transform.shape, dtype=int) for transform in transforms)]).tolist()
+        pieces = list(zip(map(slice, ends, ends[1:]), transforms, strict=True))
+        super().__init__(
+            Gaussian(np.zeros(ends[-1] if is_list else transforms[0].shape), 1.0), Piecewise(pieces)
+        )
+
+
+class JointPrior(Prior):
+    """Independent priors for the named parts of a parameter. `Posterior` makes one from a dict."""
+
+    space: ProductSpace
+
+    def __init__(self, parts: Mapping[str, Prior]) -> None:
+        for name, part in parts.items():
+            if not isinstance(part, Prior):
+                raise InputError(f"the part {name!r} needs a prior, not a {type(part).__name__}")
+        self.parts = dict(parts)
+        space = ProductSpace({name: part.space for name, part in parts.items()})
+        pieces = [(space.rows[name], part.transform) for name, part in parts.items() if part.transform]
+        center = space.join({name: part.center for name, part in parts.items()})
+        super().__init__(center, Piecewise(pieces) if pieces else None)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, JointPrior) and list(self.parts.items()) == list(other.parts.items())
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.parts.items()))
+
+    def _each(self, method: Callable[[Prior, Block], Block], block: Block) -> Block:
+        blocks = self.space.split(block)
+        return self.space.join({name: method(part, blocks[name]) for name, part in self.parts.items()})
+
+    def mass(self, whitened: Block) -> Block:
+        return self._each(lambda part, block: part.mass(block), whitened)
+
+    def root(self, loads: Block) -> Block:
+        return self._each(lambda part, block: part.root(block), loads)
+
+    def root_transpose(self, gradients: Block) -> Block:
+        return self._each(lambda part, block: part.root_transpose(block), gradients)
+
+    def whiten(self, parameter: Block) -> Block:
+        return self._each(lambda part, block: part.whiten(block), parameter)
+
+    def white_noise(self, key: Key, numbers: range) -> Block:
+        names = sorted(self.parts)
+        return self.space.join(
+            {name: self.parts[name].white_noise(key.at(index), numbers) for index, name in enumerate(names)}
+        )
+
+    def _compute_variances(self) -> Array:
+        blocks = {name: Block(part.space, part.variances) for name, part in self.parts.items()}
+        return self.space.join(blocks).array[:, 0]

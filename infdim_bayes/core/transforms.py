@@ -1,0 +1,133 @@
+"""Increasing maps, applied to each unknown, from a Gaussian coordinate x to the parameter m."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from scipy.special import expit, logit, ndtr, ndtri
+
+from ..errors import Array, InputError
+
+NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(64)
+
+
+class Transform(ABC):
+    """Its methods take owned rows by columns."""
+
+    @abstractmethod
+    def __call__(self, x: Array) -> Array: ...
+
+    @abstractmethod
+    def derivatives(self, x: Array) -> tuple[Array, Array]:
+        """The first and the second."""
+
+    @abstractmethod
+    def inverse(self, m: Array) -> Array:
+        """Not finite where m is out of range."""
+
+    def moments(self, means: Array, variances: Array) -> tuple[Array, Array]:
+        """The mean and the variance of m for Gaussian x, by Gauss-Hermite quadrature."""
+        values = self(means[:, None] + np.sqrt(variances)[:, None] * NODES)
+        weights = WEIGHTS / WEIGHTS.sum()
+        average = values @ weights
+        return average, (values - average[:, None]) ** 2 @ weights
+
+
+class Exponential(Transform):
+    def __call__(self, x: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return np.exp(x)
+
+    def derivatives(self, x: Array) -> tuple[Array, Array]:
+        return self(x), self(x)
+
+    def inverse(self, m: Array) -> Array:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return np.log(m)
+
+
+class Logistic(Transform):
+    def __init__(self, lower: Array, upper: Array) -> None:
+        self._lower, self._width = lower, upper - lower
+
+    def __call__(self, x: Array) -> Array:
+        return self._lower + self._width * expit(x)
+
+    def derivatives(self, x: Array) -> tuple[Array, Array]:
+        slope = self._width * expit(x) * expit(-x)
+        return slope, -slope * np.tanh(x / 2)
+
+    def inverse(self, m: Array) -> Array:
+        return logit((m - self._lower) / self._width)
+
+
+class Quantiles(Transform):
+    """Takes standard normal numbers to continuous distributions of `scipy.stats`, old style or new."""
+
+    def __init__(self, distribution: Any) -> None:
+        is_old = hasattr(distribution, "ppf")
+        names = (
+            ("ppf", "isf", "cdf", "sf", "logpdf") if is_old else ("icdf", "iccdf", "cdf", "ccdf", "logpdf")
+        )
+        try:
+            methods = [getattr(distribution, name) for name in names]
+            median = methods[0](0.5)
+            is_valid = np.isfinite(median).all() and (methods[4](median) < np.inf).all()
+        except (AttributeError, TypeError):
+            is_valid = False
+        if not is_valid:
+            raise InputError(
+                f"expected a continuous distribution with valid parameters, such as scipy.stats.gamma(2), "
+                f"not {distribution!r}"
+            )
+        self.shape = np.shape(median)
+        self._lower, self._upper, self._below, self._above, self._log_density = map(self._by_row, methods)
+
+    def _by_row(self, method: Callable[[Array], Array]) -> Callable[[Array], Array]:
+        return lambda values: method(values.T.reshape(-1, *self.shape)).reshape(values.T.shape).T
+
+    def __call__(self, x: Array) -> Array:
+        tail = ndtr(-np.abs(x))  # the smaller probability keeps its digits
+        return np.where(x < 0, self._lower(tail), self._upper(tail))
+
+    def derivatives(self, x: Array) -> tuple[Array, Array]:
+        def log_slope(shift: float) -> Array:
+            return -((x + shift) ** 2) / 2 - np.log(2 * np.pi) / 2 - self._log_density(self(x + shift))
+
+        step = 1e-3  # SciPy gives no derivative of a density; this difference is good to about 1e-12
+        with np.errstate(invalid="ignore", over="ignore"):
+            bend = (
+                8 * (log_slope(step) - log_slope(-step)) - log_slope(2 * step) + log_slope(-2 * step)
+            ) / 12
+            slope = np.exp(log_slope(0.0))
+            return slope, np.where(slope > 0, slope * bend / step, 0.0)
+
+    def inverse(self, m: Array) -> Array:
+        below, above = self._below(m), self._above(m)
+        return np.where(below < above, ndtri(below), -ndtri(above))
+
+
+class Piecewise(Transform):
+    """A transform for each of some ranges of rows, and the identity elsewhere."""
+
+    def __init__(self, pieces: Sequence[tuple[slice, Transform]]) -> None:
+        self._pieces = [(rows, transform) for rows, transform in pieces if rows.stop > rows.start]
+
+    def __call__(self, x: Array) -> Array:
+        m = x.copy()
+        for rows, transform in self._pieces:
+            m[rows] = transform(x[rows])
+        return m
+
+    def derivatives(self, x: Array) -> tuple[Array, Array]:
+        first, second = np.ones_like(x), np.zeros_like(x)
+        for rows, transform in self._pieces:
+            first[rows], second[rows] = transform.derivatives(x[rows])
+        return first, second
+
+    def inverse(self, m: Array) -> Array:
+        x = m.copy()
+        for rows, transform in self._pieces:
+            x[rows] = transform.inverse(m[rows])
+        return x

@@ -1,0 +1,134 @@
+"""What steady and transient models share. A steady model is a single step with no state before it."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ufl
+from dolfinx import fem
+
+from ..core.composition import SpacedModel
+from ..errors import Array, InputError, positive_number, whole_number
+from ..linalg.blocks import Block
+from ..linalg.options import collect_options
+from ..linalg.solver import Counts
+from .equation import Equation
+from .fields import FieldSpace, require_on_mesh
+from .forms import CompiledForm, Variable, fix_quadrature
+from .locate import Locator
+from .nodal import Dirichlet, call
+from .parts import Parameter
+from .readings import Readings
+from .sensors import Sensors
+from .sources import make_sources
+
+MEMORY = 2**31
+"""The default budget of each rank, in bytes."""
+
+
+@dataclass(frozen=True)
+class Clock:
+    """The steps of a transient model, and the constants by which forms see them."""
+
+    times: Array
+    lengths: Array  # of the steps; those that agree to rounding are equal
+    t: fem.Constant
+    dt: fem.Constant
+
+
+class PDEModel(SpacedModel):
+    """The forms of a model. Its points share them, and load their own values before they assemble."""
+
+    clock: Clock | None = None
+    old: Variable | None = None
+    start: Equation | None = None  # gives the state of step 0
+    guess: Block | None = None
+
+    def __init__(self, state: fem.FunctionSpace, parameter: Any, memory: float) -> None:
+        self.states = FieldSpace(state, "state")
+        self.state = Variable(self.states, "u")
+        self.parameter = Parameter(parameter, state.mesh)
+        self.space, self.parts, self.comm = self.parameter.space, self.parameter.names, self.states.comm
+        self.counts = Counts()
+        self.memory = positive_number("memory", memory)
+        self.state_bytes = 8 * self.states.size / self.comm.size
+        self.stored_states = int(self.memory / 2 / self.state_bytes)
+        self.loaded: object = None  # stands for the point whose parameter is in the forms
+
+    def _define(
+        self,
+        name: str,
+        function: Callable[..., ufl.Form],
+        arguments: Callable[[Any], Sequence[Any]],
+        *,
+        observe: Sensors | Sequence[Sensors],
+        bcs: Iterable[fem.DirichletBC | Dirichlet],
+        sources: Any,
+        quadrature_degree: int | None,
+        petsc_options: Mapping[str, Any] | None,
+    ) -> None:
+        """Build the equation from the user's `function`, called on `arguments(v)`, and then the sensors."""
+        if quadrature_degree is not None:
+            whole_number("quadrature_degree", quadrature_degree)
+        v = ufl.TestFunction(self.states.functions)
+        form = call(function, name, *arguments(v)) if callable(function) else None
+        if not isinstance(form, ufl.Form) or form.arguments() != (v,):
+            raise InputError(
+                f"{name} must be a function that returns one UFL form, such as (...) * ufl.dx, "
+                "with v in every term and no other test or trial function"
+            )
+        require_on_mesh(form, self.states.mesh, f"a field in {name}")
+        inputs = [*([self.old] if self.old else []), *self.parameter.variables]
+        options = collect_options(petsc_options, "pde_")
+        form = fix_quadrature(form, quadrature_degree)
+        self.equation = Equation(form, self.state, inputs, self._conditions(bcs), options, self.counts)
+
+        times, locator = self.clock.times if self.clock else None, Locator(self.states.mesh)
+        self.steps = 1 if times is None else len(times) - 1
+        self.sources = make_sources(sources, self.states, locator, times)
+        self.sensors = observe
+        self.readings = Readings(
+            observe,
+            [self.state, *self.parameter.variables],
+            self.parameter.argument,
+            locator,
+            times=times,
+            sources=len(self.sources),
+            degree=quadrature_degree,
+        )
+        self.size, self.product_cost = self.readings.size, 2 * len(self.sources)
+        rows = [*self.equation.rows, *(self.start.rows if self.start else [])]
+        self.parameter.check([each.residual.form for each in rows] + self.readings.forms)
+
+        self._state_fields = {self.state.field, *([self.old.field] if self.old else [])}
+        firsts = [self.equation.operator, *(form for each in rows for form in each.slopes.values())]
+        firsts += [form for _, receivers in self.readings.receivers for form in receivers.forms]
+        self.needs_states = any(self._state_fields & form.inputs for form in firsts)
+
+    def _conditions(self, bcs: Any) -> list[fem.DirichletBC | ufl.Form]:
+        conditions = []
+        for index, bc in enumerate([bcs] if isinstance(bcs, fem.DirichletBC | Dirichlet) else bcs or ()):
+            if isinstance(bc, Dirichlet):
+                bc = bc.form(self.state, self.parameter.argument, *([self.clock.t] if self.clock else []))
+            elif not isinstance(bc, fem.DirichletBC):
+                raise InputError(
+                    f"bcs[{index}] must come from fem.dirichletbc or Dirichlet, not be a {type(bc).__name__}"
+                )
+            elif not self.states.functions._cpp_object.contains(bc.function_space):
+                raise InputError(f"bcs[{index}] is not on the state's space object, or on a part of it")
+            conditions.append(bc)
+        return conditions
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the form is linear in the state, so that one linear solve gives it."""
+        return self.equation.is_linear
+
+    def key(self, form: CompiledForm, step: int, source: int) -> Hashable:
+        """Equal for the steps and sources of one point at which `form` has the same value."""
+        has_state = not self._state_fields.isdisjoint(form.inputs)
+        when: Hashable = step if has_state else None
+        if self.clock and not has_state:
+            length = self.clock.lengths[max(step - 1, 0)] if self.clock.dt in form.inputs else None
+            when = (step if self.clock.t in form.inputs else None, length)
+        return when, source if has_state or not form.inputs.isdisjoint(self.sources[0].settings) else None
