@@ -58,3 +58,25 @@ def darcy3d(comm: MPI.Comm, n: int, *, weight: float = 1.0) -> ib.Posterior:
     model = darcy_model(mesh.create_unit_cube(comm, n, n, n), data.sensors, degree=1)
     prior = ib.EllipticPrior(model.space.functions, gamma=0.1, delta=1.0)
     return ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)
+
+
+def heat2d(comm: MPI.Comm, n: int, *, weight: float = 1.0) -> ib.Posterior:
+    data, domain = table("heat2d"), mesh.create_unit_square(comm, n, n)
+    space = fem.functionspace(domain, ("Lagrange", 1))
+    x, y = np.pi * ufl.SpatialCoordinate(domain)
+    wind = ufl.as_vector([0.5 * ufl.sin(2 * x) * ufl.cos(y), -ufl.cos(2 * x) * ufl.sin(y)])
+
+    def step(u: Any, u_old: Any, m: Any, v: Any, t: Any, dt: Any) -> ufl.Form:
+        transport = ufl.dot(wind, ufl.grad(u)) * v + 0.025 * ufl.inner(ufl.grad(u), ufl.grad(v))
+        return ((u - u_old) * v / dt + transport) * ufl.dx(degree=4)
+
+    model = ib.TransientPDE(
+        step,
+        state=space,
+        parameter=space,
+        times=np.linspace(0, 1, 41),
+        initial=lambda m: m,
+        observe=data.sensors,
+    )
+    prior = ib.EllipticPrior(space, gamma=0.1, delta=2.0)
+    return ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)

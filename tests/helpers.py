@@ -1,6 +1,21 @@
-"""Gathering fields from all ranks, for comparison."""
+"""Taylor tests, and gathering fields from all ranks for comparison."""
 
 import numpy as np
+from numpy.testing import assert_allclose
+
+import infdim_bayes as ib
+
+
+def posterior_at_prior(prior, model):
+    """With data that the model does not fit, so that its second derivatives matter."""
+    size = model.bind(ib.JointPrior(prior) if isinstance(prior, dict) else prior).size
+    return ib.Posterior(prior, model, ib.GaussianNoise(np.linspace(0, 1, size), std=0.1))
+
+
+def assert_taylor_orders(posterior, asymmetry=1e-9):
+    check = ib.check_derivatives(posterior)
+    assert_allclose([check.gradient_order, check.hessian_order], [2, 3], atol=0.2)
+    assert check.asymmetry < asymmetry
 
 
 def gather(space, owned):

@@ -92,6 +92,19 @@ def test_coefficients_that_vary_in_space(comm):
     assert_allclose(whole(prior.mean), np.sin(nodes(space)[:, 0]), atol=1e-14)
 
 
+@pytest.mark.three_ranks
+def test_a_field_that_jumps_gives_the_same_prior_on_any_rank_count(comm):
+    def layered(group):
+        space = square(group, 4)
+        layers = fem.Function(fem.functionspace(space.mesh, ("DG", 0)))
+        layers.interpolate(lambda x: np.where(x[0] + x[1] > 1, 10.0, 1.0))
+        return ib.MaternPrior(
+            space, std=layers, length=lambda x: 0.3, mean=layers, anisotropy=lambda x: np.eye(2)
+        )
+
+    assert_allclose(drawn(layered(comm), 1, seed=0), drawn(layered(MPI.COMM_SELF), 1, seed=0))
+
+
 def covariance_of(prior):
     """The covariance that inference works with, column by column."""
     space = prior.space

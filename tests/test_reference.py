@@ -9,12 +9,23 @@ from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
 
-CASES = [("darcy2d", 16), ("darcy2d", 32), ("darcy3d", 8), ("darcy3d", 12)]
+CASES = [("darcy2d", 16), ("darcy2d", 32), ("darcy3d", 8), ("darcy3d", 12), ("heat2d", 16), ("heat2d", 32)]
 
 
-@pytest.mark.parametrize("hessian", ["gauss_newton", "full"])
-@pytest.mark.parametrize("weight", [1, 0.25])
-@pytest.mark.parametrize(("name", "n"), CASES)
+def case(name, n, weight, hessian):
+    is_slow = n in (12, 32) and (weight != 1 or hessian == "full")
+    return pytest.param(name, n, weight, hessian, marks=[pytest.mark.slow] * is_slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "n", "weight", "hessian"),
+    [
+        case(*mesh, weight, hessian)
+        for mesh in CASES
+        for weight in (1, 0.25)
+        for hessian in ("gauss_newton", "full")
+    ],
+)
 def test_tight_and_default_settings(comm, name, n, weight, hessian):
     known = problems.expected(name)
     probes, on_mesh = known["probes"], known["meshes"][str(n)]
@@ -31,7 +42,9 @@ def test_tight_and_default_settings(comm, name, n, weight, hessian):
     assert_allclose(tight.eigenvalues[:20], exact["eigenvalues"], rtol=1e-7)
     assert_allclose(at_vertices(tight.variance(), probes), exact["variance"], rtol=1e-5)
     assert_allclose([tight.kl, -tight.log_normalizer], [exact["kl"], exact["neg_log_z"]], rtol=0, atol=1e-4)
-    if hessian == "full":
+    if name == "heat2d":
+        assert posterior.model.counts.factorizations == 1
+    elif hessian == "full":
         assert_allclose(tight.eigenvalues[-1], exact["smallest_eigenvalue"], rtol=1e-6)
 
     assert_allclose(whole(default.variance()), whole(tight.variance()), rtol=0.01)

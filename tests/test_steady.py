@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import ufl
 from dolfinx import fem, mesh
-from helpers import nodes, whole
+from helpers import assert_taylor_orders, nodes, posterior_at_prior, whole
 from mpi4py import MPI
 from numpy.testing import assert_allclose
 from petsc4py import PETSc
@@ -22,14 +22,7 @@ def model_of(comm, form=darcy_form, n=6, **options):
 
 
 def posterior_of(model):
-    prior = ib.MaternPrior(model.space.functions, std=0.5, length=0.5)
-    return ib.Posterior(prior, model, ib.GaussianNoise(np.linspace(0, 1, model.size), std=0.1))
-
-
-def assert_taylor_orders(posterior):
-    check = ib.check_derivatives(posterior)
-    assert_allclose([check.gradient_order, check.hessian_order], [2, 3], atol=0.2)
-    assert check.asymmetry < 1e-9
+    return posterior_at_prior(ib.MaternPrior(model.space.functions, std=0.5, length=0.5), model)
 
 
 def advection(u, m, v):
@@ -75,6 +68,49 @@ def test_states_with_closed_forms(comm):
     assert_allclose(kirchhoff(0.0), np.log1p((np.e - 1) * y), atol=1e-4)
     state = kirchhoff.solve(0.0)
     assert_allclose(whole(state), np.log1p((np.e - 1) * nodes(state.function_space)[:, 1]), atol=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1e9, 0), (1e-9, 0), (1, 1e7)])
+def test_every_component_converges_on_its_own_scale(comm, scale, offset):
+    """Two uncoupled copies of -(exp(u) u')' = 0, of which the first is in other units."""
+    space = fem.functionspace(mesh.create_unit_interval(comm, 20), ("Lagrange", 2, (2,)))
+
+    def form(u, m, v):
+        return darcy_form(u[0], m + (u[0] - offset) / scale / 10, v[0]) + darcy_form(u[1], m + u[1], v[1])
+
+    ends = [fem.locate_dofs_geometrical(space, lambda x, end=end: x[0] == end) for end in (0, 1)]
+    values = np.array([[offset, 0.0], [offset + scale, 2.0]])
+    model = ib.SteadyPDE(
+        form,
+        state=space,
+        parameter=ib.Scalars(),
+        bcs=[fem.dirichletbc(value, dofs, space) for value, dofs in zip(values, ends, strict=True)],
+        observe=ib.Points([0.5, 0.5], components=[0, 1]),
+        initial_guess=np.array([offset, 0.0]),
+    )
+    first, second = model(0.0)
+    assert_allclose([(first - offset) / scale / 10, second], np.log((1 + np.exp([0.1, 2])) / 2), rtol=1e-6)
+
+
+def test_a_bad_guess_or_none_gives_the_same_state(comm):
+    def form(u, m, v):
+        return darcy_form(u, m, v) + ufl.sinh(u) * v * ufl.dx
+
+    good, bad = (model_of(comm, form, initial_guess=guess)(0.0) for guess in (None, 50.0))
+    assert_allclose(bad, good, atol=1e-10)
+
+    # An unconfined aquifer, whose operator vanishes at u = 0.
+    domain = mesh.create_unit_square(comm, 6, 6)
+    space = fem.functionspace(domain, ("Lagrange", 2))
+    heads = ib.Dirichlet(lambda m: 10 - 2 * ufl.SpatialCoordinate(domain)[1], ends_of(domain))
+    model = ib.SteadyPDE(
+        lambda u, m, v: darcy_form(u**2, m, v), state=space, parameter=space, bcs=[heads], observe=SENSORS
+    )
+    assert_allclose(model(0.0), np.sqrt(100 - 36 * POINTS[:, 1]), rtol=1e-5)
+
+
+def ends_of(domain):
+    return mesh.locate_entities_boundary(domain, 1, lambda x: x[1] % 1 == 0)
 
 
 def test_a_switch_on_the_state_is_nonlinear(comm):
@@ -138,6 +174,7 @@ def test_navier_stokes_with_conditions_on_a_subspace(comm, has_pressure_level):
         parameter=fem.functionspace(domain, ("P", 1)),
         observe=ib.Points(POINTS, components=components),
         bcs=[fem.dirichletbc(inflow, dofs, state.sub(0))],
+        initial_guess=lambda x: [x[1] / 4, 0 * x[0], 1 - x[0]],
     )
     if has_pressure_level:
         x, y = POINTS.T
@@ -310,6 +347,12 @@ def test_the_check_finds_an_unfixed_quadrature(comm, monkeypatch):
     monkeypatch.setattr(pde, "fix_quadrature", lambda form, degree: form)
     model = model_of(comm, lambda u, m, v: darcy_form(u, 6 * m, v), degree=1)
     with pytest.raises(ib.SolveError, match="gradient is wrong"):
+        ib.check_derivatives(posterior_of(model))
+
+
+def test_the_check_does_not_pass_a_model_that_is_not_solved(comm):
+    model = model_of(comm, FORMS["nonlinear diffusion"][0], petsc_options={"snes_rtol": 0.5})
+    with pytest.raises(ib.SolveError, match="cannot be checked"):
         ib.check_derivatives(posterior_of(model))
 
 

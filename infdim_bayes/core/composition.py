@@ -83,6 +83,8 @@ def _move(block: Block, space: Space) -> Block:
 class _ComposedPoint(Linearization):
     def __init__(self, outer: _Composed, inner: Linearization, parameter: Block) -> None:
         self.outer, self.inner, self.value = outer, inner, inner.value
+        self.slopes: Array | float
+        self.bends: Array | float
         self.slopes, self.bends = (
             outer.transform.derivatives(parameter.array) if outer.transform else (1.0, 0.0)
         )

@@ -87,7 +87,7 @@ class _Point:
 
     def _call(self, name: str, shift: Array | float = 0.0) -> Array:
         size = len(self._prediction)
-        shapes = {"misfit": [(), (size,)], "gradient": [(size,)]}.get(name, [(size,), (size, size)])
+        shapes: Any = {"misfit": [(), (size,)], "gradient": [(size,)]}.get(name, [(size,), (size, size)])
         with np.errstate(all="ignore"):
             result = np.asarray(self._functions[name](self._prediction + shift), dtype=np.float64)
         if result.shape not in shapes:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,7 +13,8 @@ from .covariance import Whitening
 from .model import DataOperator
 
 
-class Square(NamedTuple):
+@dataclass(frozen=True)
+class Square:
     """The positive semidefinite matrix R R' on the data."""
 
     root: DataOperator

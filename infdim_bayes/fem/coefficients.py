@@ -17,8 +17,7 @@ from .jit import JIT_OPTIONS
 def scalar_coefficient(space: FieldSpace, name: str, value: Any, *, may_vanish: bool = False) -> Any:
     """A positive number, function of x, field or UFL expression."""
     if callable(value) and not isinstance(value, ufl.core.expr.Expr):
-        linear = FieldSpace(fem.functionspace(space.mesh, ("Lagrange", 1)))
-        value = linear.wrap(linear.unwrap(value, name).array[:, 0], name)
+        value = _interpolated(space, name, value, ())
     coefficient, samples = _coefficient(space, name, value, ())
     least = space.comm.allreduce(samples.min(initial=np.inf), MPI.MIN)
     if least < 0 or (least == 0 and not may_vanish):
@@ -32,9 +31,7 @@ def anisotropy_coefficient(space: FieldSpace, value: Any) -> Any:
     """A symmetric positive definite matrix, matrix-valued function of x, field or UFL expression."""
     dim = space.mesh.geometry.dim
     if callable(value) and not isinstance(value, ufl.core.expr.Expr):
-        function, tensors = value, FieldSpace(fem.functionspace(space.mesh, ("Lagrange", 1, (dim, dim))))
-        entries = tensors.unwrap(lambda x: np.reshape(function(x), (dim * dim, x.shape[1])), "anisotropy")
-        value = tensors.wrap(entries.array[:, 0], "anisotropy")
+        value = _interpolated(space, "anisotropy", value, (dim, dim))
     coefficient, samples = _coefficient(
         space, "anisotropy", np.eye(dim) if value is None else value, (dim, dim)
     )
@@ -42,6 +39,11 @@ def anisotropy_coefficient(space: FieldSpace, value: Any) -> Any:
     if not space.comm.allreduce(bool(symmetric and (np.linalg.eigvalsh(samples) > 0).all()), MPI.LAND):
         raise InputError("anisotropy must be symmetric and positive definite everywhere")
     return coefficient
+
+
+def _interpolated(space: FieldSpace, name: str, function: Any, shape: tuple[int, ...]) -> fem.Function:
+    linear = FieldSpace(fem.functionspace(space.mesh, ("Lagrange", 1, shape)))
+    return linear.wrap(linear.unwrap(function, name).array[:, 0], name)
 
 
 def _coefficient(space: FieldSpace, name: str, value: Any, shape: tuple[int, ...]) -> tuple[Any, Array]:

@@ -15,8 +15,9 @@ from ..linalg.blocks import Block
 from ..linalg.options import Options
 from ..linalg.solver import Counts, Solver
 from ..linalg.sparse import SparseMatrix
+from ..parallel import total
 from .forms import MatrixForm, Variable, VectorForm, hessians, is_affine, slopes
-from .newton import solve_nonlinear
+from .newton import Newton
 
 
 class Rows:
@@ -192,14 +193,13 @@ class Equation:
         try:
             start = self.with_boundary_data(guess)
             start = self._extended(inverse, start) if guess is None else start
-            return solve_nonlinear(
-                lambda state: self.residual(state, load), factor, inverse.solver, start, self._snes_options
-            )
+            newton = Newton(lambda state: self.residual(state, load), factor, inverse.solver, self._space)
+            return newton.solve(start, self._snes_options)
         finally:
             self.give_back(None, inverse)
 
     def _extended(self, inverse: Inverse, boundary_data: Block) -> Block:
-        """Extend the boundary data inwards by the equation linearised at zero, where that can be solved.
+        """Extend the boundary data inwards by the equation linearised at zero, or else by their average.
 
         The jump at the boundary would cost Newton's method more steps on each finer mesh.
         """
@@ -210,4 +210,9 @@ class Equation:
             loads = (self.operator.assemble() @ boundary_data) * self.rows[0].weights
             return boundary_data - self.factor(inverse).solver.solve(loads)
         except SolveError:
-            return boundary_data
+            fixed, labels = ~self._free, self._space.components
+            sums, counts = (
+                total(self._space.comm, np.bincount(labels, weights, self._space.component_count))
+                for weights in (boundary_data.array[:, 0], fixed)
+            )
+            return boundary_data + boundary_data.like(self._free * (sums / np.maximum(counts, 1))[labels])

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..errors import Array, InputError, finite_array
 from ..linalg.blocks import Block, Space
 from ..linalg.sparse import SparseMatrix, home_comm
 from ..parallel import together
-from .evaluation import evaluation_matrix, value_size
+from .evaluation import cell_dofs, evaluation_matrix, leaves, value_size
 from .jit import JIT_OPTIONS
 from .locate import PLACE, Locator
 
@@ -70,16 +70,49 @@ class FieldSpace(Space):
         self.assign(field, column)
         return field
 
+    @cached_property
+    def _component_dofs(self) -> list[np.ndarray]:
+        """The local unknowns of each scalar component of the state, or of each vector that is one element."""
+        groups = []
+        for leaf in leaves(self.functions):
+            dofs, size = cell_dofs(leaf, slice(None)), leaf.ufl_element().block_size
+            groups += [dofs[:, component::size] for component in range(size)]
+        return groups
+
+    @cached_property
+    def components(self) -> np.ndarray:
+        """For each owned unknown, the number of its component."""
+        labels = np.zeros(len(self.scratch.array), dtype=int)
+        for label, dofs in enumerate(self._component_dofs):
+            labels[dofs] = label
+        return labels[: self.local_size]
+
+    @property
+    def component_count(self) -> int:
+        return len(self._component_dofs)
+
+    def maxima(self, column: Block) -> Array:
+        """The largest value of each component."""
+        values = column.array[:, 0]
+        maxima = np.array(
+            [values[self.components == c].max(initial=-np.inf) for c in range(self.component_count)]
+        )
+        self.comm.Allreduce(MPI.IN_PLACE, maxima, MPI.MAX)
+        return maxima
+
     def unwrap(self, value: Any, name: str) -> Block:
-        """Takes a number, a value's components, a function of x, a UFL expression or a field on this mesh."""
+        """Takes a number, a value's components, a function of x, a UFL expression or a field on this mesh.
+
+        A scalar serves for every component.
+        """
         if isinstance(value, fem.Function) and self._holds(value):
             values = value.x.array[: self.local_size]
         elif isinstance(value, ufl.core.expr.Expr) and not isinstance(value, fem.Constant):
-            values = self._interpolate(self._expression(value, name), name)
+            values = self._from_expression(value, name)
         elif callable(value) and not isinstance(value, fem.Constant):
-            values = self._interpolate(value, name)
+            values = self._from_function(value, name)
         else:
-            values = self._spread(value.value if isinstance(value, fem.Constant) else value, name)
+            values = self._from_array(value.value if isinstance(value, fem.Constant) else value, name)
         block = Block(self, np.array(values))
         if not block.is_finite():
             raise InputError(f"{name} has values that are not finite")
@@ -89,39 +122,78 @@ class FieldSpace(Space):
         space = field.function_space
         return space is self.functions or (not len(space.component()) and FieldSpace(space) == self)
 
-    def _expression(self, value: Any, name: str) -> fem.Expression:
+    def _from_expression(self, value: Any, name: str) -> Array:
+        """Where the expression jumps, a node gets the average over its cells, whichever ranks hold them."""
         require_on_mesh(value, self.mesh, name)
-        if value.ufl_shape != tuple(self.functions.value_shape):
-            raise InputError(f"{name} has shape {value.ufl_shape}, not {tuple(self.functions.value_shape)}")
-        if self.functions.ufl_element().is_mixed:
-            raise InputError(f"{name} must be a Function in the mixed space itself")
-        points = self.functions.element.interpolation_points
-        return fem.Expression(value, points, comm=self.mesh.comm, jit_options=JIT_OPTIONS)
+        functions, shape = self.functions, tuple(self.functions.value_shape)
+        if shape and not value.ufl_shape:
+            value = value * ufl.as_tensor(np.ones(shape).tolist())
+        if value.ufl_shape != shape:
+            raise InputError(f"{name} has shape {value.ufl_shape}, not {shape}")
+        if functions.ufl_element().is_mixed:
+            raise InputError(
+                f"{name} must be a number, a function of x, or a Function in the mixed space itself"
+            )
+        expression = fem.Expression(
+            value, functions.element.interpolation_points, self.mesh.comm, jit_options=JIT_OPTIONS
+        )
+        if not self.is_nodal:
+            field = fem.Function(functions)
+            field.interpolate(expression)
+            return field.x.array[: self.local_size]
+        cells = np.arange(self.mesh.topology.index_map(self.mesh.topology.dim).size_local, dtype=np.int32)
+        dofs, sums = cell_dofs(functions, cells).ravel(), []
+        for weights in (expression.eval(self.mesh, cells).ravel(), None):
+            self.scratch.array[:] = np.bincount(dofs, weights, len(self.scratch.array))
+            sums.append(self.owned_sums(self.scratch))
+        return sums[0] / sums[1]
 
-    def _interpolate(self, source: Any, name: str) -> Array:
-        field = fem.Function(self.functions)
-        if self.functions.element.needs_dof_transformations:
-            self.mesh.topology.create_entity_permutations()
+    def _from_function(self, function: Callable[[Array], Any], name: str) -> Array:
+        field, size, first = fem.Function(self.functions), value_size(self.functions), 0
+        self.mesh.topology.create_entity_permutations()
+
+        def rows(x: Array, chosen: slice) -> Array:
+            values = np.asarray(function(x), dtype=np.float64)
+            is_constant = (
+                values.shape in ((), (size,), tuple(self.functions.value_shape)) and x.shape[1] != size
+            )
+            values = (
+                values.reshape(-1, 1 if is_constant or not values.ndim else x.shape[1])
+                if x.size
+                else np.empty((1, 0))
+            )
+            if len(values) not in (1, size):
+                raise ValueError(f"it gave {len(values)} components, not {size}")
+            return np.ascontiguousarray(np.broadcast_to(values, (size, x.shape[1]))[chosen])
+
         with together(self.comm):
             try:
-                field.interpolate(source)
+                for leaf in leaves(self.functions):
+                    chosen = slice(first, first := first + value_size(leaf))
+                    fem.Function(leaf, field.x).interpolate(partial(rows, chosen=chosen))
             except Exception as error:
                 raise InputError(f"{name} could not be interpolated: {error}") from error
         return field.x.array[: self.local_size]
 
-    def _spread(self, value: Any, name: str) -> Array:
-        """A constant field, or else this rank's owned values."""
+    def _from_array(self, value: Any, name: str) -> Array:
+        """A constant field, or else this rank's values, with or without the ghosts."""
         with together(self.comm):
             array = finite_array(name, value)
-        shape = tuple(self.functions.value_shape)
-        if self.comm.allreduce(array.shape in ((), shape), MPI.LAND):
-            if not array.any():
+        if self.comm.allreduce(array.shape in ((), tuple(self.functions.value_shape)), MPI.LAND):
+            if not self.comm.allreduce(bool(array.any()), MPI.LOR):
                 return np.zeros(self.local_size)
-            constant = np.broadcast_to(array, shape).reshape(-1, 1)
-            return self._interpolate(lambda x: np.repeat(constant, x.shape[1], axis=1), name)
-        if not self.comm.allreduce(array.shape == (self.local_size,), MPI.LAND):
+            return self._from_function(lambda x: array.reshape(-1, 1).repeat(x.shape[1], axis=1), name)
+        if not self.comm.allreduce(array.shape in ((self.local_size,), self.scratch.array.shape), MPI.LAND):
             raise InputError(f"{name} must be a number, a function of x, or a Function in {self}")
-        return array
+        return array[: self.local_size]
+
+    @property
+    def is_nodal(self) -> bool:
+        """Whether each unknown is one component's value at a point."""
+        functions = self.functions
+        return (
+            functions.element.interpolation_ident and value_size(functions) == functions.dofmap.index_map_bs
+        )
 
     def transfer_from(self, other: Space) -> Callable[[Block], Block]:
         """Interpolation. A node outside the other mesh takes the value at the nearest point of it."""
@@ -135,7 +207,7 @@ class FieldSpace(Space):
         size = value_size(self.functions)
         if self.mesh.geometry.dim != other.mesh.geometry.dim or size != value_size(other.functions):
             raise InputError(f"a field in {other} cannot be carried to {self}: their dimensions differ")
-        if not self.functions.element.interpolation_ident or size != self.functions.dofmap.index_map_bs:
+        if not self.is_nodal:
             raise InputError(f"fields can be carried to Lagrange spaces only, not to {self}")
         if other.comm.size > 1 and other.comm.Compare(self.comm) == MPI.UNEQUAL:
             raise InputError("a field can be carried only from a mesh on the same ranks, or on COMM_SELF")

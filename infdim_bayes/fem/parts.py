@@ -170,6 +170,9 @@ class Parameter:
         blocks = self.space.split(block) if isinstance(self.space, ProductSpace) else {"": block}
         return {part.variable: part.lift(blocks[name]) for name, part in self._parts.items()}
 
+    def zero_duals(self, width: int) -> dict[Variable, Block]:
+        return {variable: variable.space.zeros(width, dual=True) for variable in self.variables}
+
     def lift_transpose(self, duals: Mapping[Variable, Block]) -> Block:
         blocks = {name: part.lift_transpose(duals[part.variable]) for name, part in self._parts.items()}
         return self.space.join(blocks) if isinstance(self.space, ProductSpace) else blocks[""]

@@ -101,7 +101,10 @@ class PDEModel(SpacedModel):
         self.parameter.check([each.residual.form for each in rows] + self.readings.forms)
 
         self._state_fields = {self.state.field, *([self.old.field] if self.old else [])}
-        firsts = [self.equation.operator, *(form for each in rows for form in each.slopes.values())]
+        firsts: list[CompiledForm] = [
+            self.equation.operator,
+            *(form for each in rows for form in each.slopes.values()),
+        ]
         firsts += [form for _, receivers in self.readings.receivers for form in receivers.forms]
         self.needs_states = any(self._state_fields & form.inputs for form in firsts)
 

@@ -40,7 +40,9 @@ class Receivers(Protocol):
 
     count: int
     forms: Sequence[CompiledForm]  # the first derivatives
-    hessians: Mapping[tuple[Variable, Variable], MatrixForm]
+
+    @property
+    def hessians(self) -> Mapping[tuple[Variable, Variable], MatrixForm]: ...
 
     def read(self, state: Block) -> Array: ...
 
@@ -110,7 +112,7 @@ class Readings:
         sources: int,
         degree: int | None,
     ) -> None:
-        groups = list(observe) if isinstance(observe, list | tuple) else [observe]
+        groups: list[Any] = list(observe) if isinstance(observe, list | tuple) else [observe]
         if not groups or not all(isinstance(group, Points | Functionals) for group in groups):
             raise InputError(f"observe must be Points, Functionals or a list of those, not {observe!r:.80}")
         state = variables[0]

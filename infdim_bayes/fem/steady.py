@@ -15,7 +15,8 @@ from ..parallel import total
 from .nodal import Dirichlet
 from .pde import MEMORY, PDEModel
 from .sensors import Sensors
-from .sweeps import Columns, Frame, PDEPoint
+from .solution import Columns, Frame
+from .sweeps import PDEPoint
 
 
 class SteadyPDE(PDEModel):

@@ -1,4 +1,4 @@
-"""A PDE model at one point: its forward sweep, and the tangent and adjoint sweeps on blocks.
+"""The derivatives of a PDE model at one point: tangent and adjoint sweeps on blocks.
 
 Step k solves R(u_k, u_k-1, m) = 0. With A, B and C the derivatives of R in those three:
 
@@ -8,190 +8,26 @@ Step k solves R(u_k, u_k-1, m) = 0. With A, B and C the derivatives of R in thos
 A Hessian product is a tangent sweep, then an adjoint sweep with the second derivatives of p_k . R added.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import chain, groupby
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from ..core.model import DataOperator, Linearization, Pullback
+from ..core.model import DataOperator, Pullback
 from ..core.trajectory import Trajectory
 from ..errors import Array
-from ..linalg.blocks import SLICE_WIDTH, Block, slices
+from ..linalg.blocks import SLICE_WIDTH, Block
 from ..parallel import total
-from .equation import Equation, Inverse
 from .forms import Variable
-from .pde import PDEModel
 from .readings import Changes, Terms, second_terms
+from .solution import Columns, Frame, Solution
 from .store import Store
 
 
-class Frame(NamedTuple):
-    """A step, with the states before and after it: one column for each source, or None if not needed."""
-
-    step: int
-    old: Block | None
-    new: Block | None
-
-
-class Columns:
-    """The columns of a block in a sweep. Each belongs to a source, and to a column of the caller's."""
-
-    def __init__(self, sources: np.ndarray, targets: np.ndarray) -> None:
-        self.targets, self.width = targets, len(targets)
-        values, firsts, counts = (
-            each.tolist() for each in np.unique(sources, return_index=True, return_counts=True)
-        )
-        self.parts = [
-            (value, slice(first, first + count))
-            for value, first, count in zip(values, firsts, counts, strict=True)
-        ]
-
-    @staticmethod
-    def where(is_needed: np.ndarray, width: int = SLICE_WIDTH) -> list["Columns"]:
-        """Groups that cover the true entries of a table of sources by columns."""
-        sources, targets = np.nonzero(is_needed)
-        return [Columns(sources[part], targets[part]) for part in slices(len(sources), width)]
-
-
-class PDEPoint(Linearization):
-    """Args:
-    guess: Where the first step's nonlinear solves start, with one column for each source.
-    watch: Is shown each state.
-    """
-
-    def __init__(
-        self,
-        model: PDEModel,
-        parameter: Block,
-        guess: Block | None = None,
-        watch: Callable[[Block], None] = lambda _: None,
-    ) -> None:
-        model.counts.evaluations += 1
-        self.model, self._fields, self._token = model, model.parameter.lift(parameter), object()
-        self._store: Store | None = Store(model.memory / 4)
-        sources = np.arange(len(model.sources))
-        self.everyone = Columns(sources, 0 * sources)
-        data = np.zeros((model.size, 1))
-        try:
-            first = self._advance(0, None) if model.start else guess
-            slots = model.stored_states // len(sources) if model.needs_states else 0
-            self._states: Trajectory[Any] = Trajectory(first, model.steps, self._advance, max(slots, 4))
-            for step, states in self._states.fill():
-                if step or model.start:
-                    self._read(Frame(step, None, states), data)
-                    watch(states)
-        except BaseException:
-            self.close()
-            raise
-        self.last = states
-        if not model.needs_states:
-            self._states = Trajectory(None, model.steps, lambda *_: None, model.steps + 1)
-            list(self._states.fill())
-        self.value = total(model.comm, data[:, 0])
-
-    def close(self) -> None:
-        if self._store is not None:
-            for kind, key, item in self._store.drain():
-                if isinstance(kind, Equation):
-                    kind.give_back(key, item)
-        self._store = None
-        vars(self).pop("_states", None)  # which also ends a cycle of references
-
-    @property
-    def store(self) -> Store:
-        if self._store is None:
-            raise RuntimeError("this linearisation is closed")
-        return self._store
-
-    @property
-    def spare_states(self) -> int:
-        """How many more states the budget allows."""
-        held = len(self._states) * len(self.model.sources) if self.model.needs_states else 0
-        return max(self.model.stored_states - held, 0)
-
-    # One step.
-
-    def equation(self, step: int) -> Equation:
-        return self.model.equation if step or not self.model.start else self.model.start
-
-    def load(self, frame: Frame, source: int) -> None:
-        """Put this step of this source into the forms."""
-        model = self.model
-        if model.loaded is not self._token:
-            for variable, block in self._fields.items():
-                variable.assign(block)
-            model.loaded = self._token
-        if model.clock:
-            model.clock.t.value = model.clock.times[frame.step]
-            model.clock.dt.value = model.clock.lengths[max(frame.step - 1, 0)]
-        model.sources[source].apply()
-        for variable, states in ((model.old, frame.old), (model.state, frame.new)):
-            if variable and states is not None:
-                variable.assign(states[source])
-
-    def assembled(self, frame: Frame, source: int, form: Any) -> Any:
-        def build(old: Any) -> Any:
-            self.load(frame, source)
-            return form.assemble(old)
-
-        return self.store.get(form, self.model.key(form, frame.step, source), build)
-
-    def _inverse(self, frame: Frame, source: int) -> Inverse:
-        equation = self.equation(frame.step)
-        key = self.model.key(equation.operator, frame.step, source)
-
-        def build(old: Inverse | None) -> Inverse:
-            self.load(frame, source)
-            inverse = old or equation.borrow(key)
-            try:
-                return equation.factor(inverse)
-            except BaseException:
-                equation.give_back(key, inverse)
-                raise
-
-        return self.store.get(equation, key, build, is_factorization=True)
-
-    def invert(self, frame: Frame, columns: Columns, loads: Block, *, transpose: bool = False) -> Block:
-        """Solve with A. Sources that share it are solved for in one block."""
-        equation, solutions = self.equation(frame.step), []
-        for _, run in groupby(
-            columns.parts, lambda part: self.model.key(equation.operator, frame.step, part[0])
-        ):
-            parts = list(run)
-            share = loads[parts[0][1].start : parts[-1][1].stop]
-            solutions.append(equation.invert(self._inverse(frame, parts[0][0]), share, transpose=transpose))
-        return Block.join(solutions)
-
-    def _advance(self, step: int, old: Block | None) -> Block:
-        equation, frame, starts, residuals = self.equation(step), Frame(step, old, None), [], []
-        if equation.is_linear:
-            self._inverse(frame, 0)  # the first factorisation settles the form's sign
-        for index, source in enumerate(self.model.sources):
-            self.load(frame, index)
-            if equation.is_linear:
-                starts.append(equation.with_boundary_data(None))
-                residuals.append(equation.residual(starts[-1], source.load(step)))
-            else:
-                starts.append(
-                    equation.solve_nonlinear(None if old is None else old[index], source.load(step))
-                )
-        states = Block.join(starts)
-        return states - self.invert(frame, self.everyone, Block.join(residuals)) if residuals else states
-
-    def _read(self, frame: Frame, data: Array) -> None:
-        readings = self.model.readings
-        for source, part in self.everyone.parts:
-            if (selection := readings.at(frame.step, source)) and frame.new is not None:
-                if readings.forms:
-                    self.load(frame, source)
-                values = np.zeros((readings.count, 1))
-                for rows, receivers in readings.active(selection):
-                    values[rows] = receivers.read(frame.new[part])
-                data[selection.rows] += selection.matrix @ values
-
-    # Tangents.
+class PDEPoint(Solution):
+    """A solution with its derivatives."""
 
     def changes(
         self, fields: Changes, columns: Columns, part: slice, old: Block | None, new: Block | None
@@ -238,8 +74,8 @@ class PDEPoint(Linearization):
             if selection := readings.at(frame.step, source):
                 values = np.zeros((readings.count, part.stop - part.start))
                 changes = self.changes(fields, columns, part, None, new)
-                for rows, receivers in readings.active(selection):
-                    receivers.forward(partial(self.assembled, frame, source), changes, values[rows])
+                for span, receivers in readings.active(selection):
+                    receivers.forward(partial(self.assembled, frame, source), changes, values[span])
                 data[np.ix_(selection.rows, columns.targets[part])] += selection.matrix @ values
 
     def push(self, directions: Block, *, keep: bool = False) -> tuple[Array, list[Trajectory[Any]]]:
@@ -259,8 +95,6 @@ class PDEPoint(Linearization):
     def jacobian(self, directions: Block) -> Array:
         return self.push(directions)[0]
 
-    # Adjoints.
-
     def frames_backwards(self, last: int) -> Iterator[Frame]:
         yield from map(Frame._make, self._states.backwards(last))
         if self.model.start:
@@ -276,7 +110,7 @@ class PDEPoint(Linearization):
         lasts = np.full((len(model.sources), weights.shape[1]), -1)
         for (step, source), selection in model.readings.weights.items():  # in the order of the steps
             lasts[source, weights[selection.rows].any(axis=0)] = step
-        sums = Sums(model.parameter.variables, weights.shape[1])
+        sums = model.parameter.zero_duals(weights.shape[1])
         if keep is not None:
             lasts[:] = model.steps
         for columns in [self.everyone] if keep is not None else Columns.where(lasts >= 0):
@@ -286,31 +120,25 @@ class PDEPoint(Linearization):
                 adjoints = sweep.step(frame)
                 if keep is not None:
                     keep[frame.step] = adjoints
-        return model.parameter.lift_transpose(sums.blocks)
+        return model.parameter.lift_transpose(sums)
 
     def pull_back(self, weights: Array) -> Pullback:
         return _PDEPullback(self, weights[:, None])
 
 
-class Sums:
-    """Dual vectors of some variables, which terms are added to."""
-
-    def __init__(self, variables: Sequence[Variable], width: int) -> None:
-        self.blocks = {variable: variable.space.zeros(width, dual=True) for variable in variables}
-
-
 class AdjointSweep:
     """Takes frames from the last to the first, and adds what each gives the parameter to `sums`."""
 
-    def __init__(self, point: PDEPoint, columns: Columns, weights: Array, sums: Sums | None) -> None:
+    def __init__(self, point: PDEPoint, columns: Columns, weights: Array, sums: Changes | None) -> None:
         self._point, self._columns, self._weights, self._sums = point, columns, weights, sums
         self._carried = point.model.states.zeros(columns.width, dual=True)
 
     def receiver_weights(self, frame: Frame, source: int, part: slice) -> Array | None:
         selection = self._point.model.readings.at(frame.step, source)
         return (
-            selection
-            and selection.matrix.T @ self._weights[np.ix_(selection.rows, self._columns.targets[part])]
+            None
+            if selection is None
+            else selection.matrix.T @ self._weights[np.ix_(selection.rows, self._columns.targets[part])]
         )
 
     def step(self, frame: Frame, extra: Callable[[int, slice], Terms] | None = None) -> Block:
@@ -318,20 +146,20 @@ class AdjointSweep:
         point, model, columns = self._point, self._point.model, self._columns
         loads, self._carried = self._carried, model.states.zeros(columns.width, dual=True)
 
-        def add(terms: Terms, part: slice) -> None:
+        def add(terms: Iterable[tuple[Variable, Block]], part: slice) -> None:
             for variable, block in terms:
                 if variable in (model.state, model.old):
                     (loads if variable is model.state else self._carried).array[:, part] += block.array
                 elif self._sums:
-                    self._sums.blocks[variable].array[:, columns.targets[part]] += block.array
+                    self._sums[variable].array[:, columns.targets[part]] += block.array
 
         on_receivers = np.zeros((model.readings.count, columns.width))
         for source, part in columns.parts:
             if (weights := self.receiver_weights(frame, source, part)) is not None:
                 on_receivers[:, part] = weights
-                for rows, receivers in model.readings.receivers:
-                    if weights[rows].any():
-                        add(receivers.backward(partial(point.assembled, frame, source), weights[rows]), part)
+                for span, receivers in model.readings.receivers:
+                    if weights[span].any():
+                        add(receivers.backward(partial(point.assembled, frame, source), weights[span]), part)
             if extra:
                 add(extra(source, part), part)
         adjoints = point.adjoint(frame, columns, loads, None if extra else on_receivers)
@@ -340,7 +168,7 @@ class AdjointSweep:
                 for variable, form in rows.slopes.items():
                     if self._sums or variable is model.old:
                         term = point.assembled(frame, source, form).transpose(adjoints[part] * rows.weights)
-                        add(iter([(variable, term)]), part)
+                        add([(variable, term)], part)
         return adjoints
 
 
@@ -365,7 +193,7 @@ class _PDEPullback(Pullback):
         spare = point.spare_states - (0 if self._adjoints is None else self._size)
         changes, kept = point.push(directions, keep=self._size * directions.width <= spare)
         weights, fields = outer(changes), model.parameter.lift(directions)
-        sums = Sums(model.parameter.variables, directions.width)
+        sums = model.parameter.zero_duals(directions.width)
         width = SLICE_WIDTH if kept else int(np.clip(spare // 16, 1, SLICE_WIDTH))
         for index, columns in enumerate(
             Columns.where(np.ones((len(model.sources), directions.width)), width)
@@ -377,7 +205,7 @@ class _PDEPullback(Pullback):
                 for _ in tangents.fill():
                     pass
             self._sweep(tangents, columns, fields, AdjointSweep(point, columns, weights, sums))
-        return model.parameter.lift_transpose(sums.blocks)
+        return model.parameter.lift_transpose(sums)
 
     def _sweep(
         self, tangents: Trajectory[Any], columns: Columns, fields: Changes, sweep: AdjointSweep
@@ -414,8 +242,10 @@ class _PDEPullback(Pullback):
                 return self._store.get(form, (frame.step, source), partial(build, form))
 
             yield from second_terms(rows.hessians, assembled, changes)
-        for rows, receivers in point.model.readings.receivers if weights is not None else ():
-            if receivers.hessians and (weight := weights[rows].item()):
+        if weights is None:
+            return
+        for span, receivers in point.model.readings.receivers:
+            if receivers.hessians and (weight := weights[span].item()):
                 for variable, term in second_terms(
                     receivers.hessians, partial(point.assembled, frame, source), changes
                 ):

@@ -67,6 +67,11 @@ def check_derivatives(posterior: Posterior, *, at: Any = None, seed: int = 0) ->
     table = np.array(rows)
     if np.isfinite(table[:, 0]).sum() < 3:
         raise SolveError("the derivatives cannot be checked: the model fails at every point near this one")
+    if rounding > 1e-6 * (abs(slope) + abs(hessian[0, 0])):
+        raise SolveError(
+            f"the derivatives cannot be checked: the misfit jumps by {rounding:.1e} between points that all but "
+            f"coincide, where its slope is {slope:.1e}. Are the solvers accurate?"
+        )
     gradient_order, hessian_order = (_order(column, 300 * rounding) for column in table.T)
     check = DerivativeCheck(gradient_order, hessian_order, asymmetry, STEPS[: len(table)], table)
     for name, is_right in (

@@ -15,6 +15,7 @@ from ..core.posterior import Evaluation, Posterior
 from ..errors import ConvergenceError, InputError, SolveError, positive_number, whole_number
 from ..linalg.blocks import Block
 from ..linalg.cg import Outcome, Preconditioner, conjugate_gradients
+from ..linalg.random import Key
 from ..progress import Progress, decades
 from .curvature import data_space_fits, gauss_newton_factor
 from .line_search import line_search, tempered_cost
@@ -82,6 +83,11 @@ class _Newton:
         reference = None if start is None else self._gradient_at_mean(start)
         self.here = self._evaluate(guess)
         self.reference = self.here.gradient_norm if reference is None else reference
+        if start is None and self.here.misfit > 1e-10 > self.here.gradient_norm:
+            # As when the model sees m squared. The point may be a saddle; if it is the minimum, we come back.
+            self.here.close()
+            nudge = self.prior.root_transpose(self.prior.white_noise(Key(0, (2,)), range(1)))
+            self.here, self.reference = self._evaluate(nudge * (0.1 / self.prior.norm(nudge))), 1.0
         self.rtol, self.distance = rtol, 100 * np.sqrt(rtol)
         self.target = min(rtol * self.reference, self.distance)
         self.preconditioner = Preconditioner.of(factor, self.prior.mass)

@@ -4,9 +4,12 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from mpl_toolkits.mplot3d.art3d import Poly3DCollection
 
 from ..errors import Array
+from ..fem.locate import padded
+from ..fem.sensors import Points
 from ..inference.results import MapResult
 from .surfaces import Patches
 
@@ -14,17 +17,26 @@ COLOURS = {"std": "magma"}
 TITLES = {"mean": "Mean", "std": "Standard deviation", "map": "MAP point"}
 
 
-def overview(fields: dict[str, Patches], fit: MapResult | None, eigenvalues: Array | None) -> Figure:
-    """The fields, then the spectrum or else the convergence, then the fit to the data."""
-    count = len(fields) + (2 if fit else 0)
-    rows, columns = (2, -(-count // 2)) if count > 3 else (1, count)
+def overview(parts: dict[str, dict[str, Any]], fit: MapResult | None, eigenvalues: Array | None) -> Figure:
+    """Each part's `Patches` or arrays, then the spectrum or else the convergence, then the fit to the data."""
+    is_field = {name: isinstance(next(iter(part.values())), Patches) for name, part in parts.items()}
+    count = sum(len(part) if is_field[name] else 1 for name, part in parts.items()) + (2 if fit else 0)
+    columns = count if count <= 3 else 2
+    rows = -(-count // columns)
     figure = Figure(figsize=(5.6 * columns, 4.2 * rows), layout="constrained")
     slots = ((rows, columns, index) for index in range(1, count + 1))
-    sensors = getattr(fit.posterior.model, "sensors", None) if fit else None
-    for name, field in fields.items():
-        axes = figure.add_subplot(*next(slots), projection="3d" if field.points.shape[2] == 3 else None)
-        _draw_field(axes, field, COLOURS.get(name, "viridis"), getattr(sensors, "points", None))
-        axes.set_title(TITLES.get(name, name) + (f" ({field.remark})" if field.remark else ""))
+    sensors = _sensor_points(fit.posterior.model) if fit else None
+    for name in sorted(parts, key=lambda name: not is_field[name]):
+        label = f"{name}: " if name else ""
+        if not is_field[name]:
+            _draw_array(figure.add_subplot(*next(slots)), label, parts[name])
+            continue
+        for key, field in parts[name].items():
+            axes = figure.add_subplot(*next(slots), projection="3d" if field.points.shape[2] == 3 else None)
+            _draw_field(axes, field, COLOURS.get(key, "viridis"), sensors)
+            axes.set_title(
+                label + TITLES[key] + (f" ({field.remark})" if field.remark else ""), parse_math=False
+            )
     if fit:
         axes = figure.add_subplot(*next(slots))
         if eigenvalues is None:
@@ -33,6 +45,29 @@ def overview(fields: dict[str, Patches], fit: MapResult | None, eigenvalues: Arr
             _draw_spectrum(axes, eigenvalues)
         _draw_fit(figure.add_subplot(*next(slots)), fit)
     return figure
+
+
+def _sensor_points(model: Any) -> Array:
+    """The distinct places of a model's point sensors."""
+    sensors = getattr(model, "sensors", [])
+    groups = sensors if isinstance(sensors, list | tuple) else [sensors]
+    places = [padded(group.points) for group in groups if isinstance(group, Points)]
+    return np.unique(
+        np.vstack([np.empty((0, 3)), *places, *map(_sensor_points, getattr(model, "models", []))]), axis=0
+    )
+
+
+def _draw_array(axes: Any, label: str, values: dict[str, Array]) -> None:
+    centre = np.ravel(values["mean" if "mean" in values else "map"])
+    spread = 2 * np.ravel(values["std"]) if "std" in values else None
+    axes.errorbar(
+        np.arange(len(centre)), centre, spread, fmt="o", markersize=4, capsize=3 * (len(centre) < 50)
+    )
+    axes.set(xlabel="entry", xlim=(-0.5, len(centre) - 0.5))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set_title(
+        label + (TITLES["map"] if spread is None else "Mean and two standard deviations"), parse_math=False
+    )
 
 
 def _draw_field(axes: Any, field: Patches, colours: str, sensors: Array | None) -> None:
@@ -55,7 +90,7 @@ def _draw_field(axes: Any, field: Patches, colours: str, sensors: Array | None) 
         x, y = points.reshape(-1, 2).T
         triangles = np.arange(len(x)).reshape(-1, 3)
         image = axes.tripcolor(x, y, triangles, values.ravel(), shading="gouraud", cmap=colours)
-        if sensors is not None and len(sensors) <= 2000:
+        if sensors is not None and 0 < len(sensors) <= 2000:
             axes.scatter(*sensors[:, :2].T, s=min(14, 2000 / len(sensors)), c="w", edgecolors="k", lw=0.5)
     if np.ptp(points, axis=(0, 1)).min() > np.ptp(points, axis=(0, 1)).max() / 8:
         axes.set_aspect("equal")

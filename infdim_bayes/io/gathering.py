@@ -47,8 +47,7 @@ def observe_field(
     space = FieldSpace(field.function_space, "the field's space")
     functions, size = space.functions, value_size(space.functions)
     element = functions.ufl_element()
-    is_nodal = functions.element.interpolation_ident and size == functions.dofmap.index_map_bs
-    if not is_nodal or (element.discontinuous and element.degree):
+    if not space.is_nodal or (element.discontinuous and element.degree):
         raise InputError(
             "observe_field takes a continuous Lagrange field, or one that is constant on each cell"
         )

@@ -1,10 +1,13 @@
 """The results folder: fields for ParaView, the numbers, and a picture."""
 
+import fcntl
 import json
 import os
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,9 @@ from .surfaces import patches
 SUMMARY = "summary.json"
 OWNER = "infdim_bayes"
 
+type Parts = dict[str, dict[str, Any]]
+"""For each part of the parameter, its mean and the like. A parameter without parts has the one part ""."""
+
 
 def save(folder: FilePath, result: Any, *, numbers: Mapping[str, Any] | None = None) -> None:
     """Write `fields.pvd`, `summary.json` and `overview.png` for a MAP result, an approximation or a prior.
@@ -36,23 +42,68 @@ def save(folder: FilePath, result: Any, *, numbers: Mapping[str, Any] | None = N
     """
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"save takes a folder and then a result, but got a {type(folder).__name__} first")
+    parts, fit = _parts(result), earlier_map(result)
+    comm = fit.posterior.comm if fit else result.space.comm
+    fields = {
+        name: part for name, part in parts.items() if isinstance(next(iter(part.values())), fem.Function)
+    }
+    arrays = {name: part for name, part in parts.items() if name not in fields}
+    summary = on_root(comm, lambda: _summary(result, arrays, numbers or {}))
+    target = Path(folder).expanduser().absolute()
+    draft = on_root(comm, lambda: _new_draft(target))
+    try:
+        for index, (name, part) in enumerate(fields.items()):
+            stem = (
+                f"fields-{name if re.fullmatch(r'[A-Za-z]\w{0,40}', name, re.ASCII) else index}-"
+                if name
+                else "fields"
+            )
+            _write_fields(comm, draft / stem, list(part.values()))
+        shown = {
+            name: {
+                key: patches(value) if name in fields else value
+                for key, value in part.items()
+                if key != "variance"
+            }
+            for name, part in parts.items()
+        }
+        on_root(comm, lambda: _finish(draft, target, result, shown, summary))
+    finally:
+        on_root(comm, lambda: shutil.rmtree(draft, ignore_errors=True))
+
+
+def _parts(result: Any) -> Parts:
     if isinstance(result, MapResult):
-        fields, comm = {"map": result.point}, result.whitened.space.comm
+        values = {"map": result.point}
     elif isinstance(result, GaussianMeasure):
-        fields = {"mean": result.mean, "std": result.std(), "variance": result.variance()}
-        comm = result.space.comm
+        values = {"mean": result.mean, "std": result.std(), "variance": result.variance()}
     else:
         raise InputError(
             f"save takes a MAP result, an approximation or a prior, not a {type(result).__name__}"
         )
-    target = Path(folder).expanduser().absolute()
-    draft = on_root(comm, lambda: _new_draft(target))
-    try:
-        _write_fields(comm, draft, list(fields.values()))
-        shown = {name: patches(field) for name, field in fields.items() if name != "variance"}
-        on_root(comm, lambda: _finish(draft, target, result, shown, numbers or {}))
-    finally:
-        on_root(comm, lambda: shutil.rmtree(draft, ignore_errors=True))
+    first = next(iter(values.values()))
+    if not isinstance(first, dict):
+        return {"": values}
+    return {name: {key: value[name] for key, value in values.items()} for name in first}
+
+
+def _summary(result: Any, arrays: Parts, numbers: Mapping[str, Any]) -> dict[str, Any]:
+    summary = result.summary() if hasattr(result, "summary") else {"parameters": result.space.size}
+    if hasattr(result, "eigenvalues"):
+        summary["eigenvalues"] = result.eigenvalues
+    if arrays:
+        summary["values"] = arrays.get("", arrays)
+    summary |= {OWNER: __version__, "files": []}
+    if taken := sorted(summary.keys() & numbers.keys()):
+        raise InputError(f"the summary has its own {taken}; give your numbers other names")
+    text = json.dumps({**numbers, **summary}, default=_plain)
+    return json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN or infinity
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray | np.generic):
+        raise InputError(f"numbers must hold numbers, text, lists or dicts, not a {type(value).__name__}")
+    return value.tolist()
 
 
 def _new_draft(target: Path) -> Path:
@@ -63,45 +114,55 @@ def _new_draft(target: Path) -> Path:
         raise InputError(f"cannot save in the folder {target}: {error.strerror}") from None
 
 
-def _write_fields(comm: MPI.Comm, draft: Path, fields: list[fem.Function]) -> None:
+def _write_fields(comm: MPI.Comm, stem: Path, fields: list[fem.Function]) -> None:
+    """The pieces' names start with `stem`."""
     with together(comm):
-        if not draft.is_dir():
-            raise InputError(f"not all ranks see the folder {draft.parent}; save on a shared file system")
-    with dolfinx.io.VTKFile(comm, draft / "fields.pvd", "w") as file:
-        file.write_function(fields)
-    comm.Barrier()
+        if not stem.parent.is_dir():
+            raise InputError(f"not all ranks see the folder {stem.parents[1]}; save on a shared file system")
+    owners = fields[0].function_space.mesh.comm
+    if owners.size == comm.size or comm.rank == 0:
+        with dolfinx.io.VTKFile(owners, stem.with_suffix(".pvd"), "w") as file:
+            file.write_function(fields)
+    on_root(
+        comm, lambda: stem.with_suffix(".pvd").rename(stem.with_name(stem.name.removesuffix("-") + ".pvd"))
+    )
 
 
-def _finish(
-    draft: Path, target: Path, result: Any, shown: dict[str, Any], numbers: Mapping[str, Any]
-) -> None:
+def _finish(draft: Path, target: Path, result: Any, shown: Parts, summary: dict[str, Any]) -> None:
     """Add the picture and the summary to the draft, and move it all into place."""
     from .figure import overview  # Matplotlib takes as long to import as all the rest
 
-    for piece in draft.glob("fields*"):
+    for piece in draft.iterdir():
         _require_complete(piece)
-    overview(shown, earlier_map(result), getattr(result, "eigenvalues", None)).savefig(
-        draft / "overview.png", dpi=110
-    )
+    figure = overview(shown, earlier_map(result), getattr(result, "eigenvalues", None))
+    figure.savefig(draft / "overview.png", dpi=110)
     files = sorted(path.name for path in draft.iterdir())
-    summary = {**_numbers(result), **numbers, OWNER: __version__, "files": files}
-    (draft / SUMMARY).write_text(json.dumps(summary, indent=2, allow_nan=False, default=_plain) + "\n")
+    (draft / SUMMARY).write_text(json.dumps(summary | {"files": files}, indent=2) + "\n")
 
-    earlier = _earlier_files(target)
-    if foreign := [
-        name for name in [*files, SUMMARY] if os.path.lexists(target / name) and name not in earlier
-    ]:
-        raise InputError(
-            f"{target / foreign[0]} is not from an earlier save, so it is kept; use another folder"
-        )
-    for name in [
-        SUMMARY,
-        *files,
-    ]:  # the summary first: it shows whose the others are, should this be cut short
-        (draft / name).replace(target / name)
-    for path in target.iterdir():
-        if path.name in earlier - {SUMMARY, *files}:
-            path.unlink()
+    names = [SUMMARY, *files]  # the summary first: it shows whose the others are, should this be cut short
+    with _locked(target):
+        earlier = _earlier_files(target)
+        if foreign := [name for name in names if os.path.lexists(target / name) and name not in earlier]:
+            raise InputError(
+                f"{target / foreign[0]} is not from an earlier save, so it is kept; use another folder"
+            )
+        for name in names:
+            (draft / name).replace(target / name)
+        for path in target.iterdir():
+            if path.name in earlier - set(names):
+                path.unlink()
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """A problem without a mesh is solved, and saved, by each rank on its own."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # some cluster file systems have no locks
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
 
 
 def _require_complete(piece: Path) -> None:
@@ -112,18 +173,6 @@ def _require_complete(piece: Path) -> None:
             raise InputError(
                 f"{piece.name} could not be written whole in {piece.parents[1]}; is the disk full?"
             )
-
-
-def _numbers(result: Any) -> dict[str, Any]:
-    if not hasattr(result, "summary"):
-        return {"parameters": result.space.size}
-    return result.summary() | ({"eigenvalues": result.eigenvalues} if hasattr(result, "eigenvalues") else {})
-
-
-def _plain(value: Any) -> Any:
-    if not isinstance(value, np.ndarray | np.generic):
-        raise InputError(f"numbers must hold numbers, text, lists or dicts, not a {type(value).__name__}")
-    return value.tolist()
 
 
 def _earlier_files(target: Path) -> set[str]:

@@ -36,6 +36,11 @@ def patches(field: fem.Function) -> Patches | None:
     if pieces is None:
         return None
     corners = np.concatenate(pieces)
+    if (
+        cells.dim < corners.shape[2] - 1
+        and np.ptp(corners[..., -2]) <= 1e-10 * np.ptp(corners[..., :-1], axis=(0, 1)).max()
+    ):
+        corners = np.delete(corners, -2, axis=2)  # a level boundary is drawn flat
     return Patches(corners[..., :-1], corners[..., -1], ", ".join(remarks))
 
 

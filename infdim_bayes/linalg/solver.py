@@ -23,6 +23,8 @@ FACTORIZATIONS = ("lu", "cholesky")
 TRANSPOSING_PACKAGES = ("mumps", "umfpack", "klu", "superlu", "petsc")
 """Their transposed solves are right. SuperLU_DIST's solves with the matrix itself, and reports success."""
 
+RELATIVE = {"ksp_rtol": 1e-12, "ksp_atol": 0.0, "pc_factor_zeropivot": 0.0, "sub_pc_factor_zeropivot": 0.0}
+"""No threshold is absolute, since a permeability may be 1e-15."""
 CHOLMOD = {
     "pc_type": "cholesky",
     "pc_factor_mat_solver_type": "cholmod",
@@ -117,6 +119,10 @@ class Solver:
         self._solve_into(solution, load, False)
         self._verify(solution, load, False)
 
+    def typical_terms(self, solution: Block) -> Block:
+        """About the size of the terms in each row of a product, before they cancel."""
+        return self.matrix @ (solution * self._probe[:, None])
+
     def _methods(self) -> list[Options]:
         """The PETSc options to try, in order."""
         diagonal = self.matrix.diagonal()
@@ -126,7 +132,7 @@ class Solver:
         if kind == "cholesky" and not self._symmetric:
             raise InputError(f"petsc_options ask for Cholesky, but {self._name} is not symmetric; use lu")
         if kind not in FACTORIZATIONS and (kind or given.get("ksp_type", "preonly") != "preonly"):
-            return [{"ksp_type": "gmres", "ksp_rtol": 1e-12, "ksp_atol": 0.0} | given]
+            return [RELATIVE | {"ksp_type": "gmres"} | given]
         package = given.get("pc_factor_mat_solver_type", "mumps")
         symmetric = self._symmetric and package in ("mumps", "cholmod")
         methods: list[Options] = [
@@ -137,7 +143,7 @@ class Solver:
         chosen = kind or "pc_factor_mat_solver_type" in given
         if not chosen and self._comm.size == 1 and self._symmetric and (diagonal > 0).all():
             methods.insert(0, CHOLMOD)
-        return [{"ksp_type": "preonly", "ksp_rtol": 1e-12} | method | given for method in methods]
+        return [RELATIVE | {"ksp_type": "preonly"} | method | given for method in methods]
 
     def _is_symmetric(self, diagonal: Array) -> bool:
         """Compare the matrix with its transpose on a random vector, row by row so that units cancel."""
