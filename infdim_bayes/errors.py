@@ -43,6 +43,8 @@ def whole_number(name: str, value: Any, least: int = 0) -> int:
 def finite_array(name: str, values: Any) -> Array:
     """A read-only copy of `values`, if they are all finite real numbers."""
     try:
+        if _is_symbolic(values):
+            raise TypeError("got a field or a UFL expression; for a matrix of those, use ufl.as_matrix")
         if values is None or np.iscomplexobj(values):
             raise TypeError(f"got {'None' if values is None else 'complex numbers'}")
         array = np.ma.filled(np.ma.array(values, dtype=np.float64, copy=True), np.nan)
@@ -54,6 +56,13 @@ def finite_array(name: str, values: Any) -> Array:
         raise InputError(f"{name} must be finite, but is {np.atleast_1d(array)[tuple(bad[0])]}{place}")
     array.flags.writeable = False
     return array
+
+
+def _is_symbolic(values: Any) -> bool:
+    """NumPy takes a UFL expression for a sequence without end."""
+    return (
+        any(map(_is_symbolic, values)) if isinstance(values, list | tuple) else hasattr(values, "ufl_shape")
+    )
 
 
 def row_name(index: int) -> str:

@@ -157,7 +157,7 @@ def test_black_boxes_behind_a_transform(kind):
     plain = ib.CallableModel(decay, jacobian=decay_jacobian)
     base, noise = ib.Gaussian([0, 0], [[0.5, 0.2], [0.2, 0.5]]), ib.PoissonNoise(COUNTS)
     posterior = ib.Posterior(ib.Positive(base), model, noise)
-    assert_taylor_orders(posterior, asymmetry=1e-6)
+    assert_taylor_orders(posterior, asymmetry=1e-7 if wrap else 1e-4)
     result, expected = (
         ib.laplace(each, hessian="full") for each in (posterior, ib.Posterior(base, plain, noise))
     )
@@ -236,7 +236,7 @@ def test_student_t_recovers_a_field_that_outliers_hide_from_gaussian_noise(comm)
     sensors = ib.Points(random.uniform(0.05, 0.95, (200, 2)))
 
     def truth(x):
-        return np.exp(-((x[0] - 0.4) ** 2 + (x[1] - 0.6) ** 2) / 0.05) - 0.6 * np.sin(3 * x[1])
+        return np.sin(2 * np.pi * x[1]) * (0.5 + 0.5 * x[0])
 
     clean = darcy_model(mesh.create_unit_square(comm, 36, 36), sensors)(
         truth

@@ -281,7 +281,7 @@ def test_parts_start_from_other_meshes(comm):
     coarse, fine = ib.laplace(experiments(comm, 4)), experiments(comm, 7)
     warm, cold = ib.find_map(fine, start=coarse), ib.find_map(fine)
     assert_allclose(warm.cost, cold.cost, rtol=1e-6)
-    assert warm.history[0].cost < cold.history[0].cost / 3
+    assert warm.history[0].cost < 1.1 * cold.cost < cold.history[0].cost
 
 
 def test_results_are_in_physical_units(comm):

@@ -193,6 +193,7 @@ def test_iterative_solver_gives_the_same_draws(comm):
         ({"length": [1, 2]}, "length must be a scalar"),
         ({"length": "far"}, "length must be made of real numbers"),
         ({"mean": lambda x: np.where(x[0] * x[1] > 0.9, np.nan, 0)}, "mean has values that are not finite"),
+        ({"anisotropy": [[ufl.exp(ufl.as_ufl(1.0)), 0], [0, 1]]}, "ufl.as_matrix"),
         ({"mean": [1, 2, 3]}, "mean must be a number"),
         ({"anisotropy": [[1, 2], [2, 1]]}, "positive definite"),
         ({"anisotropy": [[1, 0.5], [0, 1]]}, "symmetric"),

@@ -48,10 +48,8 @@ class CallableModel(Model):
 
     def __call__(self, parameter: Any) -> Array:
         if isinstance(parameter, Mapping):
-            return _finite(
-                self.run({name: finite_array(name, part).copy() for name, part in parameter.items()})
-            )
-        return _finite(self.run(finite_array("the parameter", parameter).copy()))
+            return _finite(self.run({name: _array(name, part) for name, part in parameter.items()}))
+        return _finite(self.run(_array("the parameter", parameter)))
 
     def run(self, argument: Any) -> Array:
         """The flattened result of f, finite or not."""
@@ -68,6 +66,14 @@ class CallableModel(Model):
 
     def bind(self, prior: Prior) -> Forward:
         return _BlackBox(self, prior)
+
+
+def _array(name: str, value: Any) -> Array:
+    """A copy of an array, or all values of a field."""
+    if not hasattr(value, "function_space"):
+        return finite_array(name, value).copy()
+    owned = value.x.array[: value.x.index_map.size_local * value.x.block_size]
+    return np.concatenate(value.function_space.mesh.comm.allgather(owned))
 
 
 def _finite(data: Array) -> Array:

@@ -54,6 +54,7 @@ class _Composed(Forward):
         self.inner, self.transform, self.space = inner, prior.transform, prior.space
         self.size, self.parts, self.comm = inner.size, inner.parts, widest([inner.comm, self.space.comm])
         self.product_cost, self.has_cheap_hessian = inner.product_cost, inner.has_cheap_hessian
+        self.block_gain = inner.block_gain
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
         physical = parameter.like(self.transform(parameter.array)) if self.transform else parameter
@@ -151,6 +152,7 @@ class _Stacked(Forward):
         self.size, self.comm = sum(each.size for each in maps), widest(each.comm for each in maps)
         self.parts = frozenset().union(*(each.parts for each in maps))
         self.product_cost = sum(each.product_cost for each in maps)
+        self.block_gain = max(each.block_gain for each in maps)
         self.has_cheap_hessian = all(each.has_cheap_hessian for each in maps)
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:

@@ -37,6 +37,7 @@ class Forward(ABC):
     comm: MPI.Comm
     parts: frozenset[str] = frozenset()  # the named parts that it depends on
     product_cost = 2  # of J' J times a vector, where one row of J costs 1
+    block_gain = 1  # how much cheaper a row of J is, among all the others, than a lone product's share
     has_cheap_hessian = True  # False where second derivatives come from differences
 
     @abstractmethod

@@ -36,6 +36,8 @@ class TransientPDE(PDEModel):
     The other arguments are as for `SteadyPDE`. A nonlinear step starts from the state before it.
     """
 
+    block_gain = 8  # a row's sweep starts at its own time, and a block shares each step's overhead
+
     def __init__(
         self,
         step: Callable[..., ufl.Form],

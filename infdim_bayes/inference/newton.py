@@ -192,7 +192,7 @@ class _Newton:
             goal=forcing * self.prior.norm(gradient),
             floor=self.target / 2,
         )
-        limit = max(forward.size // forward.product_cost, 10) if data_space_fits(self.posterior) else np.inf
+        limit = max(forward.size // (forward.product_cost * forward.block_gain), 10) if data_space_fits(self.posterior) else np.inf
         outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome

@@ -53,12 +53,7 @@ def save(folder: FilePath, result: Any, *, numbers: Mapping[str, Any] | None = N
     draft = on_root(comm, lambda: _new_draft(target))
     try:
         for index, (name, part) in enumerate(fields.items()):
-            stem = (
-                f"fields-{name if re.fullmatch(r'[A-Za-z]\w{0,40}', name, re.ASCII) else index}-"
-                if name
-                else "fields"
-            )
-            _write_fields(comm, draft / stem, list(part.values()))
+            _write_fields(comm, draft / _file_name(name, index), list(part.values()))
         shown = {
             name: {
                 key: patches(value) if name in fields else value
@@ -114,18 +109,24 @@ def _new_draft(target: Path) -> Path:
         raise InputError(f"cannot save in the folder {target}: {error.strerror}") from None
 
 
-def _write_fields(comm: MPI.Comm, stem: Path, fields: list[fem.Function]) -> None:
-    """The pieces' names start with `stem`."""
+def _file_name(part: str, index: int) -> str:
+    """A part's name may be any text, so only a plain one goes into a file's name."""
+    return (
+        f"fields-{part if re.fullmatch('[A-Za-z][A-Za-z0-9_]{0,40}', part) else index}.pvd"
+        if part
+        else "fields.pvd"
+    )
+
+
+def _write_fields(comm: MPI.Comm, path: Path, fields: list[fem.Function]) -> None:
     with together(comm):
-        if not stem.parent.is_dir():
-            raise InputError(f"not all ranks see the folder {stem.parents[1]}; save on a shared file system")
+        if not path.parent.is_dir():
+            raise InputError(f"not all ranks see the folder {path.parents[1]}; save on a shared file system")
     owners = fields[0].function_space.mesh.comm
     if owners.size == comm.size or comm.rank == 0:
-        with dolfinx.io.VTKFile(owners, stem.with_suffix(".pvd"), "w") as file:
+        with dolfinx.io.VTKFile(owners, path, "w") as file:
             file.write_function(fields)
-    on_root(
-        comm, lambda: stem.with_suffix(".pvd").rename(stem.with_name(stem.name.removesuffix("-") + ".pvd"))
-    )
+    comm.Barrier()
 
 
 def _finish(draft: Path, target: Path, result: Any, shown: Parts, summary: dict[str, Any]) -> None:
