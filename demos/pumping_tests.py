@@ -95,7 +95,7 @@ def relative_residual(m: Any, rows: Any) -> float:
 approximation = ib.laplace(make_posterior(test >= 0))
 numbers = {"relative_residual": relative_residual(approximation.mean, test >= 0), "held_out_residual": {}}
 for index, name in enumerate(tests.pumped_well):
-    others = ib.find_map(make_posterior(test != index), rtol=1e-4, progress=False)
+    others = ib.find_map(make_posterior(test != index), rtol=1e-3, progress=False)
     numbers["held_out_residual"][name] = relative_residual(others.point, test == index)
 ib.save(args.output, approximation, numbers=numbers)
 if domain.comm.rank == 0:

@@ -86,7 +86,7 @@ def huber(prediction):
 
 
 PRECISION = np.linalg.inv(0.6 ** np.abs(np.subtract.outer(range(8), range(8))))
-BLOCKS = scipy.sparse.block_diag([[[2.0, 1], [1, 3]]] * 3 + [1.0, 4.0]).tocsr()[::-1, ::-1]
+BLOCKS = scipy.sparse.csr_array(np.kron([[2.0, 1], [1, 3]], np.diag([1, 2, 3, 4])))  # four interleaved pairs
 LIKELIHOODS = {
     "gaussian": (ib.GaussianNoise(COUNTS, std=1 + T), lambda f: scipy.stats.norm(f, 1 + T)),
     "sparse": (

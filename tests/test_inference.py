@@ -172,6 +172,27 @@ def test_very_precise_data(comm):
     assert result.history[-1].gradient_norm < 0.1 < 1e-6 * result.history[0].gradient_norm
 
 
+def test_a_narrow_curved_valley():
+    """The state is all but constant, so 30 precise data fix one nonlinear function of the two fields."""
+    domain = mesh.create_unit_square(MPI.COMM_SELF, 6, 6)
+    state, space = (
+        fem.functionspace(domain, ("Lagrange", 2)),
+        fem.functionspace(domain, ("Lagrange", 1, (2,))),
+    )
+
+    def form(u, m, v):
+        return darcy_form(u, m[0], v) + (ufl.exp(m[1]) * u - ufl.SpatialCoordinate(domain)[0]) * v * ufl.dx
+
+    sensors = ib.Points(np.random.default_rng(0).uniform(0.05, 0.95, (30, 2)))
+    model = ib.SteadyPDE(form, state=state, parameter=space, observe=sensors, quadrature_degree=4)
+    prior = ib.MaternPrior(space, std=1, length=0.4)
+    values = model(prior.sample(1, seed=3)[0])
+    noise = ib.GaussianNoise(
+        values + values.std() / 100 * np.random.default_rng(1).normal(size=30), std=values.std() / 100
+    )
+    assert ib.find_map(ib.Posterior(prior, model, noise)).iterations < 70  # over 200 along straight lines
+
+
 def test_many_data_take_fewer_solves_than_there_are_data(comm):
     sensors = ib.Points(np.random.default_rng(0).random((3000, 2)))
     posterior = synthetic(lambda k: darcy_model(mesh.create_unit_square(comm, 20 * k, 20 * k), sensors), 0.05)

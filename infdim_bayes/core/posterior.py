@@ -112,6 +112,14 @@ class Evaluation:
             images = self.linearization.transpose(weight * self._square(kind)(changes))
         return prior.root_transpose(images)
 
+    def overshoot(self, other: "Evaluation") -> Block:
+        """The whitened gradient that comes from the part of `other`'s prediction that is not linear from here."""
+        linear = self.linearization.jacobian(other.parameter - self.parameter)
+        weights = self._square("search")((other.prediction - self.prediction)[:, None] - linear)
+        return self.posterior.prior.root_transpose(
+            self.linearization.transpose(self.posterior.weight * weights)
+        )
+
     def sensitivities(self, rows: slice, kind: Curvature = "gauss_newton") -> Block:
         """These columns of F, where that kind of `curvature` is F F'. Each costs one adjoint solve."""
         units = np.eye(self.posterior.forward.size, rows.stop - rows.start, -rows.start)

@@ -1,5 +1,7 @@
 """Backtracking along a step, past failed solves and down to rounding."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from ..core.posterior import Evaluation
@@ -7,6 +9,7 @@ from ..errors import SolveError
 from ..linalg.blocks import Block
 
 MOST_TRIALS = 25
+MOST_BENDS = 4
 ROUNDING = 1e-9
 """Changes of the cost below this share of it may be rounding. The gradient then judges a step."""
 
@@ -16,10 +19,15 @@ def tempered_cost(point: Evaluation, share: float) -> float:
     return point.prior_cost + share * point.misfit
 
 
-def line_search(here: Evaluation, step: Block, slope: float, share: float) -> tuple[Evaluation, float]:
+def line_search(
+    here: Evaluation, step: Block, slope: float, share: float, bend: Callable[[Evaluation], Block] | None
+) -> tuple[Evaluation, float]:
     """An open evaluation that meets Armijo's rule for the tempered cost, and the length that reached it.
 
     The true cost does not rise either. `here` may be closed. Raises `SolveError` if no length will do.
+
+    Args:
+        bend: For a refused trial, gives the offset from the straight line that cancels the model's nonlinearity.
     """
     length, noise = 1.0, ROUNDING * (1 + abs(here.cost))
     reason = "rounding errors allow no smaller gradient"
@@ -30,6 +38,15 @@ def line_search(here: Evaluation, step: Block, slope: float, share: float) -> tu
         trial = None
         try:
             trial = here.posterior.at(here.whitened + length * step, here)
+            bound = tempered_cost(here, share) + 1e-4 * length * slope
+            for _ in range(MOST_BENDS if bend and not is_tiny else 0):
+                if (before := tempered_cost(trial, share)) <= bound:
+                    break
+                offset = bend(trial)
+                trial.close()
+                trial = here.posterior.at(here.whitened + length * step + offset, trial)
+                if tempered_cost(trial, share) - bound > 0.9 * (before - bound):
+                    break
             rise = tempered_cost(trial, share) - tempered_cost(here, share)
             if trial.cost <= here.cost + noise and (is_tiny or rise <= 1e-4 * length * slope):
                 if trial.gradient_norm < (0.9 * here.gradient_norm if is_tiny else np.inf):
@@ -37,8 +54,8 @@ def line_search(here: Evaluation, step: Block, slope: float, share: float) -> tu
             elif not is_tiny:
                 reason = "no step lowers the cost; check_derivatives tells whether the gradient is right"
             # The minimum of the parabola through the two costs, within safe bounds.
-            bend = 2 * (rise - length * slope)
-            length *= float(np.clip(-length * slope / bend, 0.2, 0.5)) if bend > 0 else 0.5
+            curve = 2 * (rise - length * slope)
+            length *= float(np.clip(-length * slope / curve, 0.2, 0.5)) if curve > 0 else 0.5
         except SolveError as error:
             reason = f"the model failed on the trial steps ({error})"
             length *= 0.25

@@ -74,7 +74,7 @@ def search(
 
 
 class _Newton:
-    """One search. Only one evaluation is open at a time, so that one factorisation's memory is enough."""
+    """One search. Until a step has had to be shortened, only one evaluation and its factorisation are open."""
 
     def __init__(self, posterior: Posterior, start: Any, rtol: float) -> None:
         self.posterior, self.prior = posterior, posterior.prior
@@ -93,7 +93,7 @@ class _Newton:
         self.preconditioner = Preconditioner.of(factor, self.prior.mass)
         self.share = self._balanced_share() if start is None else 1.0
         self.is_near = factor.width > 0
-        self.is_quadratic = False
+        self.is_quadratic = self.is_curved = False
         self.history: list[Iterate] = []
         self._record()
 
@@ -136,9 +136,13 @@ class _Newton:
         """Take one step. False means that the point is the minimiser as far as rounding can tell."""
         here = self.here
         step, slope, iterations, full = self._direction()
-        here.close()
+        if not self.is_curved:
+            here.close()
         try:
-            self.here, length = line_search(here, step, slope, self.share)
+            with here:
+                self.here, length = line_search(
+                    here, step, slope, self.share, self._bend if self.is_curved else None
+                )
         except SolveError:
             is_flat = here.gradient_norm <= self.rtol * max(self.reference, 1.0)
             if self.share == 1 and not (is_flat and -slope <= self.distance**2):
@@ -149,6 +153,7 @@ class _Newton:
             return was_tempered
         self._record(length, iterations, "full" if full else "gauss_newton")
 
+        self.is_curved |= length < 1
         before = tempered_cost(here, self.share)
         drop = before - tempered_cost(self.here, self.share)
         self.is_quadratic = length == 1 and abs(2 * drop + slope) < -1e-8 * slope
@@ -160,29 +165,41 @@ class _Newton:
         )
         return True
 
+    def _bend(self, trial: Evaluation) -> Block:
+        """The second-order correction, which lets a step follow a curved valley."""
+        outcome = self._solve(self.share * self.here.overshoot(trial), full=False, forcing=1e-4)
+        self.preconditioner = outcome.preconditioner
+        return outcome.solution
+
     def _direction(self) -> tuple[Block, float, int, bool]:
         """A step, the tempered cost's slope along it, the CG iterations, and whether the Hessian was full."""
         here, iterations = self.here, 0
         full = self.is_near and (self.posterior.forward.has_cheap_hessian or len(self.history) > 20)
+        forcing = 1e-8 if self.is_quadratic else 0.1 * min(1.0, np.sqrt(self._relative()))
+        downhill = None
         while True:
             gradient = here.whitened + self.share * (here.gradient - here.whitened)
-            outcome = self._solve(gradient if self.share < 1 else here.gradient, full)
+            outcome = self._solve(gradient if self.share < 1 else here.gradient, full, forcing)
             iterations += outcome.iterations
             self.preconditioner = outcome.preconditioner
             slope, true_slope = Block.join([gradient, here.gradient]).pair(self.prior.mass(outcome.solution))[
                 :, 0
             ]
-            if full and not outcome.is_definite:
-                full = False
+            if full and outcome.downhill:
+                full, downhill = False, outcome.downhill
             elif self.share < 1 and (true_slope >= 0 or -slope < 0.01 * tempered_cost(here, self.share)):
                 self._set_share(10 * self.share)  # this share has nothing more to give
+            elif downhill and here.gradient_norm < 3:
+                # Near a saddle, where Gauss-Newton crawls: go one prior standard deviation down its side as well.
+                tilt = gradient.pair(self.prior.mass(downhill)).item()
+                scale = -np.copysign(1 / self.prior.norm(downhill), tilt)
+                return outcome.solution + scale * downhill, slope + scale * tilt, iterations, full
             else:
                 return outcome.solution, slope, iterations, full
 
-    def _solve(self, gradient: Block, full: bool) -> Outcome:
+    def _solve(self, gradient: Block, full: bool, forcing: float) -> Outcome:
         """The Newton step. Where CG costs as much as the whole Jacobian, that becomes the preconditioner."""
         here, forward = self.here, self.posterior.forward
-        forcing = 1e-8 if self.is_quadratic else 0.1 * min(1.0, np.sqrt(self._relative()))
         solve = partial(
             conjugate_gradients,
             lambda block: (
@@ -192,7 +209,11 @@ class _Newton:
             goal=forcing * self.prior.norm(gradient),
             floor=self.target / 2,
         )
-        limit = max(forward.size // (forward.product_cost * forward.block_gain), 10) if data_space_fits(self.posterior) else np.inf
+        limit = (
+            max(forward.size // (forward.product_cost * forward.block_gain), 10)
+            if data_space_fits(self.posterior)
+            else np.inf
+        )
         outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome

@@ -95,7 +95,11 @@ def _draw_field(axes: Any, field: Patches, colours: str, sensors: Array | None) 
     if points.shape[2] == 2 and sensors is not None and len(sensors) > 1:
         reach, centre = 1.5 * np.ptp(sensors[:, :2], axis=0).max(), sensors[:, :2].mean(axis=0)
         if 0 < reach < np.ptp(points, axis=(0, 1)).min() / 10:
-            axes.set(xlim=(centre[0] - reach, centre[0] + reach), ylim=(centre[1] - reach, centre[1] + reach), xlabel="x (near the sensors)")
+            axes.set(
+                xlim=(centre[0] - reach, centre[0] + reach),
+                ylim=(centre[1] - reach, centre[1] + reach),
+                xlabel="x (near the sensors)",
+            )
     if np.ptp(points, axis=(0, 1)).min() > np.ptp(points, axis=(0, 1)).max() / 8:
         axes.set_aspect("equal")
     axes.figure.colorbar(image, ax=axes, shrink=0.85)

@@ -63,7 +63,7 @@ class Outcome:
     solution: Block
     iterations: int
     residual_norm: float
-    is_definite: bool  # no direction of negative curvature was met
+    downhill: Block | None  # a direction whose curvature is not positive, if one was met
     preconditioner: Preconditioner  # having learned from this solve
 
 
@@ -82,7 +82,7 @@ def conjugate_gradients(
     directions, images = space.zeros(limit), space.zeros(limit)
     solution, residual = space.zeros(), load
     size = float(np.sqrt(residual.pair(mass(residual)).item()))
-    count, energy, is_definite = 0, 0.0, True
+    count, energy, downhill = 0, 0.0, None
     while size > floor and count < limit:
         direction = preconditioner(residual)
         if size <= goal and direction.pair(mass(residual)).item() <= ENERGY_SHARE * energy:
@@ -92,7 +92,7 @@ def conjugate_gradients(
         image, dual = operator(direction), mass(direction)
         curvature = image.pair(dual).item()
         if not curvature > 1e-8 * direction.pair(dual).item():
-            is_definite = False
+            downhill = direction
             break
         length = residual.pair(dual).item() / curvature
         energy += length**2 * curvature
@@ -101,6 +101,6 @@ def conjugate_gradients(
         directions.array[:, [count]] = direction.array / np.sqrt(curvature)
         images.array[:, [count]] = image.array / np.sqrt(curvature)
         count += 1
-    if count and is_definite:
+    if count and downhill is None:
         preconditioner = preconditioner.updated(directions[np.arange(count)], images[np.arange(count)])
-    return Outcome(solution, count, size, is_definite, preconditioner)
+    return Outcome(solution, count, size, downhill, preconditioner)
