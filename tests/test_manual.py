@@ -70,6 +70,24 @@ def test_wolfcamp_beats_the_plane(public_data, tmp_path):
     assert "cross-validated" in job.stdout
 
 
+@pytest.mark.parametrize(
+    "command",
+    [["contaminant.py", "--steps", 15], ["boundary_coefficient.py", "--cells", 12]],
+    ids=lambda c: c[0],
+)
+def test_synthetic_demos_fit_their_data(tmp_path, command):
+    python(ROOT / "demos" / command[0], *command[1:], "--output", tmp_path)
+    assert 0.5 < summary(tmp_path)["rms_residual"] < 1.5
+
+
+def test_pumping_tests_beat_a_homogeneous_aquifer(public_data, tmp_path):
+    small = ["--grading", 2, "--steps", 1, "--samples", 3]
+    python("demos/pumping_tests.py", "--data", public_data / "lauswiesen", "--output", tmp_path, *small)
+    numbers = summary(tmp_path)
+    assert 0.08 < numbers["relative_residual"] < 0.143
+    assert sorted(numbers["held_out_residual"]) == ["B2", "B3", "B4", "B5"]
+
+
 def test_the_benchmarks_job():
     report = json.loads(python("benchmarks/our_job.py", "darcy2d", 8, 16).stdout)
     assert report["cost"] == pytest.approx(168.3477986923, rel=1e-6)
