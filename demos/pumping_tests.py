@@ -24,22 +24,17 @@ parser.add_argument("--output", default="results", help="the folder for the resu
 parser.add_argument(
     "--grading", type=float, default=0.6, help="a cell's size over its distance from the wells"
 )
-parser.add_argument("--steps", type=int, default=4, help="time steps for each doubling of the time")
+parser.add_argument("--steps", type=int, default=3, help="time steps for each doubling of the time")
 parser.add_argument("--samples", type=int, default=15, help="readings taken from each series")
 args = parser.parse_args()
 
-wells, tests, table = (
-    pd.read_csv(args.data / f"lauswiesen_{name}.csv") for name in ("wells", "tests", "drawdown")
-)
+wells = pd.read_csv(args.data / "lauswiesen_wells.csv")
+tests = pd.read_csv(args.data / "lauswiesen_tests.csv")
+table = pd.read_csv(args.data / "lauswiesen_drawdown.csv").dropna()
+table = table[table.pumped_well != table.observed_well]  # the losses in a pumped well are not modelled
 place = wells.set_index("well")[["x_m", "y_m"]]
-table = table[
-    table.pumped_well != table.observed_well
-].dropna()  # the losses in a pumped well are not modelled
-test, time, drawdown = (
-    pd.Index(tests.pumped_well).get_indexer(table.pumped_well),
-    table.time_s.values,
-    table.drawdown_m.values,
-)
+test = pd.Index(tests.pumped_well).get_indexer(table.pumped_well)
+time, drawdown = table.time_s.to_numpy(), table.drawdown_m.to_numpy()
 sensors = ib.Points(place.loc[table.observed_well], times=time, sources=test)
 
 # A square that the drawdown never leaves, refined towards the wells.
@@ -47,9 +42,8 @@ domain = mesh.create_rectangle(MPI.COMM_WORLD, place.mean().values + np.array([[
 for _ in range(16):
     domain.topology.create_connectivity(1, 2)
     edges = np.arange(domain.topology.index_map(1).size_local, dtype=np.int32)
-    distance = np.linalg.norm(
-        mesh.compute_midpoints(domain, 1, edges)[:, None, :2] - place.values, axis=2
-    ).min(axis=1)
+    midpoints = mesh.compute_midpoints(domain, 1, edges)[:, None, :2]
+    distance = np.linalg.norm(midpoints - place.values, axis=2).min(axis=1)
     domain = mesh.refine(domain, edges[domain.h(1, edges) > args.grading * (distance + 2)])[0]
 V, Q = fem.functionspace(domain, ("Lagrange", 2)), fem.functionspace(domain, ("Lagrange", 1))
 doublings = time.max() * np.append(0, 2.0 ** np.arange(-9, 1))
@@ -57,9 +51,8 @@ times = np.interp(np.linspace(0, 10, 10 * args.steps + 1), np.arange(11), doubli
 
 
 def step(u: Any, u_old: Any, m: Any, v: Any, t: Any, dt: Any) -> ufl.Form:
-    flow = ufl.exp(m["log_T"]) * ufl.inner(
-        ufl.grad(0.6 * u + 0.4 * u_old), ufl.grad(v)
-    )  # damped Crank-Nicolson
+    slope = ufl.grad(0.6 * u + 0.4 * u_old)  # Crank-Nicolson, damped
+    flow = ufl.exp(m["log_T"]) * ufl.inner(slope, ufl.grad(v))
     return (ufl.exp(m["log_S"]) * (u - u_old) * v / dt + flow) * ufl.dx(degree=4)
 
 
@@ -78,12 +71,13 @@ prior = {
 
 
 def make_posterior(is_used: np.ndarray) -> ib.Posterior:
-    """The model's error, 5 mm, persists for about half an hour in each series. The gauges add 1 mm."""
+    """The model errs by 5 mm, which changes as the drawdown spreads, with sqrt(t). The gauges add 1 mm."""
     rows = is_used & np.isin(
         time, np.round(time.max() * (np.arange(1, args.samples + 1) / args.samples) ** 2)
     )
     series = pd.factorize(table.pumped_well[rows] + table.observed_well[rows])[0]
-    memory = (series == series[:, None]) * np.exp(-np.abs(time[rows] - time[rows, None]) / 1800)
+    reach = np.sqrt(time[rows] / 1600)
+    memory = (series == series[:, None]) * np.exp(-np.abs(reach - reach[:, None]))
     noise = ib.GaussianNoise(drawdown[rows], covariance=0.005**2 * memory + 0.001**2 * np.eye(rows.sum()))
     return ib.Posterior(prior, make_model(sensors[rows]), noise)
 

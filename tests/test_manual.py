@@ -63,7 +63,9 @@ def test_the_demo_takes_the_users_files(tmp_path):
 
 def test_wolfcamp_beats_the_plane(public_data, tmp_path):
     data = public_data / "wolfcamp" / "wolfcamp.csv"
-    job = python("demos/wolfcamp.py", "--data", data, "--output", tmp_path, "--cells", 32, ranks=2)
+    job = python(
+        "demos/wolfcamp.py", "--data", data, "--output", tmp_path, "--cells", 24, "--folds", 5, ranks=2
+    )
     numbers = summary(tmp_path)
     assert numbers["plane_rms_error"] * (85 / 82) ** 0.5 == pytest.approx(62.3, abs=0.05)
     assert numbers["rms_error"] < numbers["cross_validated_error"] < numbers["plane_cross_validated_error"]

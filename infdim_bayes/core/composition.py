@@ -186,7 +186,8 @@ class _StackedPoint(Linearization):
         return result
 
     def pull_back(self, weights: Array) -> Pullback:
-        return _StackedPullback(self, list(map(_pull_back, self.points, self.split(weights))))
+        pairs = zip(self.points, self.split(weights), strict=True)
+        return _StackedPullback(self, [point.pull_back(share) for point, share in pairs])
 
     def prepare_jacobian(self) -> None:
         for point in self.points:
@@ -195,10 +196,6 @@ class _StackedPoint(Linearization):
     def close(self) -> None:
         for point in self.points:
             point.close()
-
-
-def _pull_back(point: Linearization, weights: Array) -> Pullback:
-    return point.pull_back(weights)
 
 
 class _StackedPullback(Pullback):

@@ -131,7 +131,8 @@ class Equation:
                 self._sign.value = -self._sign.value
                 self.operator.assemble(matrix)
         if self._is_driven:
-            inverse.unconstrained = SparseMatrix(matrix.mat.copy(), self._space, self._space)
+            inverse.unconstrained = inverse.unconstrained or self.operator.allocate()
+            matrix.mat.copy(inverse.unconstrained.mat, PETSc.Mat.Structure.SAME_NONZERO_PATTERN)
         mask = matrix.mat.createVecLeft()
         mask.array_w[:] = self._free
         matrix.mat.diagonalScale(mask, mask)

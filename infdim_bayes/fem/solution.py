@@ -43,6 +43,11 @@ class Columns:
         sources, targets = np.nonzero(is_needed)
         return [Columns(sources[part], targets[part]) for part in slices(len(sources), width)]
 
+    @staticmethod
+    def all(sources: int, columns: int, width: int = SLICE_WIDTH) -> list["Columns"]:
+        """Groups that cover every pair of a source and a column."""
+        return Columns.where(np.ones((sources, columns)), width)
+
 
 class Solution(Linearization):
     """The states of all steps and sources, as far as the budget allows, and what was assembled from them.

@@ -131,7 +131,7 @@ class _ReciprocalPoint(PDEPoint):
         if greens is None:
             return super().jacobian(directions)
         fields, data = model.parameter.lift(directions), np.zeros((model.size, directions.width))
-        for columns in Columns.where(np.ones((sources, directions.width))):
+        for columns in Columns.all(sources, directions.width):
             self.read_changes(self._frame, columns, fields, None, data)
             values = greens.array.T @ self.tangent_loads(self._frame, columns, fields, None).array
             for source, part in columns.parts:

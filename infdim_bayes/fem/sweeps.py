@@ -19,8 +19,10 @@ from ..core.model import DataOperator, Pullback
 from ..core.trajectory import Trajectory
 from ..errors import Array
 from ..linalg.blocks import SLICE_WIDTH, Block
+from ..linalg.sparse import SparseMatrix
 from ..parallel import total
-from .forms import Variable
+from .equation import Rows
+from .forms import MatrixForm, Variable
 from .readings import Changes, Terms, second_terms
 from .solution import Columns, Frame, Solution
 from .store import Store
@@ -43,12 +45,11 @@ class PDEPoint(Solution):
         """-(B du_k-1 + C dm)."""
         loads = self.model.states.zeros(columns.width, dual=True)
         for source, part in columns.parts:
+            changes = self.changes(fields, columns, part, old, None)
             for rows in self.equation(frame.step).rows:
                 for variable, form in rows.slopes.items():
-                    change = fields[variable][columns.targets[part]] if variable in fields else old[part]  # type: ignore[index]
-                    loads.array[:, part] -= (
-                        rows.weights * (self.assembled(frame, source, form) @ change).array
-                    )
+                    term = self.assembled(frame, source, form) @ changes[variable]
+                    loads.array[:, part] -= rows.weights * term.array
         return loads
 
     def tangents(self, columns: Columns, fields: Changes, slots: int) -> Trajectory[Any]:
@@ -80,12 +81,9 @@ class PDEPoint(Solution):
 
     def push(self, directions: Block, *, keep: bool = False) -> tuple[Array, list[Trajectory[Any]]]:
         """J times the directions, and the tangents of each group of columns if they are to be kept."""
-        fields, data, kept = (
-            self.model.parameter.lift(directions),
-            np.zeros((self.model.size, directions.width)),
-            [],
-        )
-        for columns in Columns.where(np.ones((len(self.model.sources), directions.width))):
+        fields, kept = self.model.parameter.lift(directions), []
+        data = np.zeros((self.model.size, directions.width))
+        for columns in Columns.all(len(self.model.sources), directions.width):
             tangents = self.tangents(columns, fields, self.model.steps + 1 if keep else 0)
             for step, (states, changes) in tangents.fill():
                 self.read_changes(Frame(step, None, states), columns, fields, changes, data)
@@ -135,11 +133,9 @@ class AdjointSweep:
 
     def receiver_weights(self, frame: Frame, source: int, part: slice) -> Array | None:
         selection = self._point.model.readings.at(frame.step, source)
-        return (
-            None
-            if selection is None
-            else selection.matrix.T @ self._weights[np.ix_(selection.rows, self._columns.targets[part])]
-        )
+        if selection is None:
+            return None
+        return selection.matrix.T @ self._weights[np.ix_(selection.rows, self._columns.targets[part])]
 
     def step(self, frame: Frame, extra: Callable[[int, slice], Terms] | None = None) -> Block:
         """The adjoint states. `extra(source, part)` gives further terms of the right-hand sides."""
@@ -183,10 +179,8 @@ class _PDEPullback(Pullback):
 
     def hessian(self, directions: Block, outer: DataOperator) -> Block:
         point, model = self._point, self._point.model
-        equations = {point.equation(0), model.equation}
-        terms = [each for equation in equations for each in equation.rows] + [
-            r for _, r in model.readings.receivers
-        ]
+        terms: list[Any] = [*point.equation(0).rows, *model.equation.rows]
+        terms += [receivers for _, receivers in model.readings.receivers]
         if not any(term.hessians for term in terms):
             return point.transpose(outer(point.jacobian(directions)))
 
@@ -195,9 +189,7 @@ class _PDEPullback(Pullback):
         weights, fields = outer(changes), model.parameter.lift(directions)
         sums = model.parameter.zero_duals(directions.width)
         width = SLICE_WIDTH if kept else int(np.clip(spare // 16, 1, SLICE_WIDTH))
-        for index, columns in enumerate(
-            Columns.where(np.ones((len(model.sources), directions.width)), width)
-        ):
+        for index, columns in enumerate(Columns.all(len(model.sources), directions.width, width)):
             if kept:
                 tangents = kept[index]
             else:
@@ -212,36 +204,36 @@ class _PDEPullback(Pullback):
     ) -> None:
         point, model = self._point, self._point.model
         first = AdjointSweep(point, point.everyone, self._weights, None)
-        steps = tangents.backwards(model.steps)
-        for step, before, after in chain(
-            steps, [(0, (None, None), tangents.state(0, None))] if model.start else []
-        ):
+
+        def second_terms_at(
+            frame: Frame, old: Block, new: Block, adjoints: Block, source: int, part: slice
+        ) -> Terms:
+            changes = point.changes(fields, columns, part, old, new)
+            weights = first.receiver_weights(frame, source, slice(source, source + 1))
+            return self._second_terms(frame, source, adjoints[source], weights, changes)
+
+        initial = [(0, (None, None), tangents.state(0, None))] if model.start else []
+        for step, before, after in chain(tangents.backwards(model.steps), initial):
             frame = Frame(step, before[0], after[0])
             adjoints = first.step(frame) if self._adjoints is None else self._adjoints[step]
-
-            def extra(source: int, part: slice) -> Terms:
-                changes = point.changes(fields, columns, part, before[1], after[1])  # noqa: B023
-                on_receivers = first.receiver_weights(frame, source, slice(source, source + 1))  # noqa: B023
-                return self._second_terms(frame, source, adjoints[source], on_receivers, changes)  # noqa: B023
-
-            sweep.step(frame, extra)
+            sweep.step(frame, partial(second_terms_at, frame, before[1], after[1], adjoints))
 
     def _second_terms(
         self, frame: Frame, source: int, adjoint: Block, weights: Array | None, changes: Changes
     ) -> Terms:
         """The second derivatives of p . R and of the weighted readings, applied to the changes."""
         point = self._point
-        for rows in point.equation(frame.step).rows:
 
-            def build(form: Any, old: Any, rows: Any = rows) -> Any:
+        def assembled(rows: Rows, form: MatrixForm) -> SparseMatrix:
+            def build(old: SparseMatrix | None) -> SparseMatrix:
                 point.load(frame, source)
                 rows.multiplier.assign(adjoint * rows.weights)
                 return form.assemble(old)
 
-            def assembled(form: Any, build: Any = build) -> Any:
-                return self._store.get(form, (frame.step, source), partial(build, form))
+            return self._store.get(form, (frame.step, source), build)
 
-            yield from second_terms(rows.hessians, assembled, changes)
+        for rows in point.equation(frame.step).rows:
+            yield from second_terms(rows.hessians, partial(assembled, rows), changes)
         if weights is None:
             return
         for span, receivers in point.model.readings.receivers:

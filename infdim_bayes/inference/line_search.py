@@ -39,8 +39,8 @@ def line_search(
         try:
             trial = here.posterior.at(here.whitened + length * step, here)
             bound = tempered_cost(here, share) + 1e-4 * length * slope
-            for _ in range(MOST_BENDS if bend and not is_tiny else 0):
-                if (before := tempered_cost(trial, share)) <= bound:
+            for _ in range(MOST_BENDS):
+                if bend is None or is_tiny or (before := tempered_cost(trial, share)) <= bound:
                     break
                 offset = bend(trial)
                 trial.close()

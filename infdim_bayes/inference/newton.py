@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.posterior import Evaluation, Posterior
+from ..core.posterior import Curvature, Evaluation, Posterior
 from ..errors import ConvergenceError, InputError, SolveError, positive_number, whole_number
 from ..linalg.blocks import Block
 from ..linalg.cg import Outcome, Preconditioner, conjugate_gradients
@@ -182,9 +182,8 @@ class _Newton:
             outcome = self._solve(gradient if self.share < 1 else here.gradient, full, forcing)
             iterations += outcome.iterations
             self.preconditioner = outcome.preconditioner
-            slope, true_slope = Block.join([gradient, here.gradient]).pair(self.prior.mass(outcome.solution))[
-                :, 0
-            ]
+            dual = self.prior.mass(outcome.solution)
+            slope, true_slope = gradient.pair(dual).item(), here.gradient.pair(dual).item()
             if full and outcome.downhill:
                 full, downhill = False, outcome.downhill
             elif self.share < 1 and (true_slope >= 0 or -slope < 0.01 * tempered_cost(here, self.share)):
@@ -200,20 +199,16 @@ class _Newton:
     def _solve(self, gradient: Block, full: bool, forcing: float) -> Outcome:
         """The Newton step. Where CG costs as much as the whole Jacobian, that becomes the preconditioner."""
         here, forward = self.here, self.posterior.forward
+        kind: Curvature = "full" if full else "search"
         solve = partial(
             conjugate_gradients,
-            lambda block: (
-                block + self.share * here.curvature(self.prior.mass(block), "full" if full else "search")
-            ),
+            lambda block: block + self.share * here.curvature(self.prior.mass(block), kind),
             -gradient,
             goal=forcing * self.prior.norm(gradient),
             floor=self.target / 2,
         )
-        limit = (
-            max(forward.size // (forward.product_cost * forward.block_gain), 10)
-            if data_space_fits(self.posterior)
-            else np.inf
-        )
+        jacobian_cost = forward.size // (forward.product_cost * forward.block_gain)
+        limit = max(jacobian_cost, 10) if data_space_fits(self.posterior) else np.inf
         outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome
