@@ -20,6 +20,11 @@ def l_shape(comm, n):
     return mesh.create_submesh(square, 2, kept)[0]
 
 
+def boundary(domain, where):
+    dim = domain.topology.dim - 1
+    return mesh.create_submesh(domain, dim, mesh.locate_entities_boundary(domain, dim, where))[0]
+
+
 def sphere(comm, count):
     """The unit sphere's surface, through a Fibonacci lattice."""
     z, angle = (2 * np.arange(count) + 1) / count - 1, np.pi * (3 - 5**0.5) * np.arange(count)

@@ -27,6 +27,14 @@ SMALL = {
     "sphere": lambda comm: (meshes.sphere(comm, 30), ("Lagrange", 1)),
     "refined": lambda comm: (meshes.refined(mesh.create_unit_square(comm, 2, 2)), ("Lagrange", 1)),
     "submesh": lambda comm: (meshes.l_shape(comm, 4), ("Lagrange", 1)),
+    "edge": lambda comm: (
+        meshes.boundary(mesh.create_unit_square(comm, 4, 4), lambda x: x[0] * x[1] < 1e-9),
+        ("Lagrange", 1),
+    ),
+    "face": lambda comm: (
+        meshes.boundary(mesh.create_unit_cube(comm, 2, 2, 2), lambda x: x[0] * x[1] < 1e-9),
+        ("Lagrange", 1),
+    ),
     "two cells": lambda comm: (mesh.create_unit_square(comm, 1, 1), ("Lagrange", 1)),
 }
 
@@ -193,7 +201,7 @@ def test_iterative_solver_gives_the_same_draws(comm):
         ({"length": [1, 2]}, "length must be a scalar"),
         ({"length": "far"}, "length must be made of real numbers"),
         ({"mean": lambda x: np.where(x[0] * x[1] > 0.9, np.nan, 0)}, "mean has values that are not finite"),
-        ({"anisotropy": [[ufl.exp(ufl.as_ufl(1.0)), 0], [0, 1]]}, "ufl.as_matrix"),
+        ({"anisotropy": [[ufl.as_ufl(2.0), 0], [0, 1]]}, "ufl.as_matrix"),
         ({"mean": [1, 2, 3]}, "mean must be a number"),
         ({"anisotropy": [[1, 2], [2, 1]]}, "positive definite"),
         ({"anisotropy": [[1, 0.5], [0, 1]]}, "symmetric"),

@@ -131,8 +131,7 @@ class Equation:
                 self._sign.value = -self._sign.value
                 self.operator.assemble(matrix)
         if self._is_driven:
-            inverse.unconstrained = inverse.unconstrained or self.operator.allocate()
-            matrix.mat.copy(inverse.unconstrained.mat, PETSc.Mat.Structure.SAME_NONZERO_PATTERN)
+            inverse.unconstrained = self.operator.assemble(inverse.unconstrained)
         mask = matrix.mat.createVecLeft()
         mask.array_w[:] = self._free
         matrix.mat.diagonalScale(mask, mask)

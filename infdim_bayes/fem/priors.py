@@ -7,7 +7,7 @@ from typing import Any
 import basix
 import numpy as np
 import ufl
-from dolfinx import fem
+from dolfinx import fem, la, mesh
 from mpi4py import MPI
 
 from ..core.gaussian import Prior
@@ -50,7 +50,7 @@ class _SquaredInversePrior(Prior):
         self._degree = 2 * space.functions.ufl_element().degree
         self._degree += 0 if cells.is_affine else cells.dim * cells.element.degree - 1
         u, v = ufl.TrialFunction(space.functions), ufl.TestFunction(space.functions)
-        dx, ds = (measure(degree=self._degree + 2) for measure in (ufl.dx, ufl.ds))
+        dx, ds = (measure(degree=self._degree + 2) for measure in (ufl.dx, _boundary(space.mesh)))
         volume = ufl.inner(ufl.dot(ufl.grad(u), diffusion), ufl.grad(v)) + reaction * ufl.inner(u, v)
         self._stiffness = MatrixForm(volume * dx + robin * ufl.inner(u, v) * ds, space, space).assemble()
         self._mass = MatrixForm(ufl.inner(u, v) * ufl.dx(degree=self._degree), space, space).assemble()
@@ -208,6 +208,20 @@ class CellPrior(Prior):
 
     def _compute_variances(self) -> Array:
         return self._std[:, 0] ** 2
+
+
+def _boundary(domain: mesh.Mesh) -> ufl.Measure:
+    """ds on the facets that have one cell. On a 1D submesh, DOLFINx also counts those between two ranks."""
+    dim = domain.topology.dim
+    domain.topology.create_connectivity(dim - 1, dim)
+    facets = domain.topology.index_map(dim - 1)
+    of_cells = domain.topology.connectivity(dim, dim - 1)
+    owned = of_cells.array[: of_cells.offsets[domain.topology.index_map(dim).size_local]]
+    cells = la.vector(facets)
+    cells.array[:] = np.bincount(owned, minlength=len(cells.array))
+    cells.scatter_reverse(la.InsertMode.add)
+    outer = np.flatnonzero(cells.array[: facets.size_local] == 1).astype(np.int32)
+    return ufl.Measure("ds", domain, 1, subdomain_data=mesh.meshtags(domain, dim - 1, outer, 1))
 
 
 def _positive_std(space: FieldSpace, std: Any) -> Array:
