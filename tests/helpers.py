@@ -1,5 +1,8 @@
 """Taylor tests, and gathering fields from all ranks for comparison."""
 
+import os
+from pathlib import Path
+
 import numpy as np
 from numpy.testing import assert_allclose
 
@@ -16,6 +19,10 @@ def assert_taylor_orders(posterior, asymmetry=1e-9):
     check = ib.check_derivatives(posterior)
     assert_allclose([check.gradient_order, check.hessian_order], [2, 3], atol=0.2)
     assert check.asymmetry < asymmetry
+
+
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
 
 
 def gather(space, owned):

@@ -175,6 +175,16 @@ def test_differences_follow_the_units():
     assert_allclose(ib.laplace(scaled).std() / scale, ib.laplace(plain).std(), rtol=1e-6)
 
 
+def test_differences_under_a_prior_that_is_far_too_vague():
+    noise = ib.GaussianNoise(np.exp(-0.7 * T), std=0.01)
+    models = [
+        ib.CallableModel(lambda m: np.exp(-m * T), jacobian=j) for j in (None, lambda m: -T * np.exp(-m * T))
+    ]
+    assert_allclose(
+        *(ib.laplace(ib.Posterior(ib.Gaussian(0, 1e12), model, noise)).std() for model in models), rtol=1e-5
+    )
+
+
 def test_a_black_box_that_fails_beyond_a_bound():
     model = ib.CallableModel(lambda m: np.where(m > 1, np.nan, m**3))
     result = ib.find_map(ib.Posterior(ib.Gaussian(0.2, 4), model, ib.GaussianNoise([0.9], std=0.01)))

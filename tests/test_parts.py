@@ -312,6 +312,8 @@ def test_parts_that_do_not_match(comm):
         model_of({"a": space, "b": ib.Scalars()})
     with pytest.raises(ib.InputError, match="KeyError: 'a'"):
         model_of({"b": space})
+    with pytest.raises(ib.InputError, match="away from the state's"):
+        model_of({"a": fem.functionspace(mesh.create_rectangle(comm, [[5, 0], [6, 1]], [2, 2]), ("P", 1))})
     with pytest.raises(ib.InputError, match="Scalars"):
         model_of({"a": 1})
     model, field = model_of({"a": space}), matern(space)

@@ -1,5 +1,4 @@
 import gc
-import resource
 
 import dense
 import numpy as np
@@ -8,7 +7,7 @@ import scipy.special
 import scipy.stats
 import ufl
 from dolfinx import fem, mesh
-from helpers import gather, nodes, whole
+from helpers import gather, nodes, resident_megabytes, whole
 from mpi4py import MPI
 from numpy.testing import assert_allclose
 
@@ -233,10 +232,10 @@ def test_many_draws_and_dropped_priors_exhaust_nothing(comm):
 
     gc.disable()  # nothing may depend on the collector, which runs at different times on each rank
     try:
-        peaks = []
+        used = []
         for index in range(500):
             ib.EllipticPrior(space if index % 2 else square(comm, 12), gamma=1.0, delta=1.0 + index)
-            peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+            used.append(resident_megabytes())
     finally:
         gc.enable()
-    assert peaks[-1] - peaks[100] < 60 * 1024
+    assert used[-1] - used[100] < 10

@@ -104,11 +104,11 @@ def test_taylor_orders_and_settings(comm, kind):
     knob, shape = fem.Constant(space.mesh, 0.0), fem.Function(space)
     wall = fem.locate_dofs_geometrical(space, lambda x: x[0] < 1e-9)
     forms = {
-        "shared": lambda u, m, v: leaky(u, m, v) - shape * v * ufl.dx,
+        "shared": lambda u, m, v: leaky(u, m, v) - knob * shape * v * ufl.dx,
         "unknown strength": lambda u, m, v: leaky(u, m, v) - knob * m**2 * shape * v * ufl.dx,
-        "frequencies": lambda u, m, v: leaky(u, m, v) + knob * u * v * ufl.dx,
-        "nonlinear": lambda u, m, v: leaky(u, m, v) + u**3 * v * ufl.dx,
-        "boundary data": leaky,
+        "frequencies": lambda u, m, v: leaky(u, m, v) + (knob * u - shape) * v * ufl.dx,
+        "nonlinear": lambda u, m, v: leaky(u, m, v) + (knob * u**3 - shape) * v * ufl.dx,
+        "boundary data": lambda u, m, v: leaky(u, m, v) - shape * v * ufl.dx,
     }
     bcs = [fem.dirichletbc(knob, wall, space)] * (kind == "boundary data")
     sources = [[ib.Points(WELLS[[k]]), {knob: 1.0 + k, shape: lambda x, k=k: x[k]}] for k in range(2)]
@@ -124,6 +124,34 @@ def test_taylor_orders_and_settings(comm, kind):
     assert_taylor_orders(posterior_at_prior(matern(space), model))
 
 
+def test_settings_reach_a_sources_own_load_and_no_other_model(comm):
+    space = square(comm, 2)
+    level, rate = fem.Constant(space.mesh, 1.0), fem.Constant(space.mesh, 1.0)
+
+    def form(u, m, v):
+        return (u - m - level) * v * ufl.dx
+
+    def load(v):
+        return rate * v * ufl.dx
+
+    one = survey(space, 1, form, sources=None)
+    three = survey(space, 3, form, sources=[{level: 2.0}, [{rate: 4.0}, load], {level: 7.0}])
+    for _ in range(2):
+        assert_allclose(ib.Stack([one, three])(0.0)[::9], [1, 2, 5, 7])
+    with pytest.raises(ib.InputError, match="source is 3"):
+        three.solve(0.0, source=3)
+
+
+def test_groups_of_sensors_share_their_receivers(comm):
+    groups = [ib.Points(np.delete(RECEIVERS, k, axis=0), sources=k) for k in range(5)]
+    model, whole_survey = survey(square(comm), 5, observe=groups), survey(square(comm), 5)
+    with model.at(model.space.zeros()) as here:
+        here.prepare_jacobian()
+        here.transpose(np.eye(40))
+    assert model.counts.solves == 5 + 9
+    assert_allclose(here.value, np.delete(whole_survey(0.0), np.arange(5) * 10))
+
+
 def test_bad_sources(comm):
     space = square(comm, 2)
     knob = fem.Constant(space.mesh, 0.0)
@@ -131,7 +159,7 @@ def test_bad_sources(comm):
         ({"observe": ib.Points(RECEIVERS)}, "must say which"),
         ({"observe": all_pairs(3)}, "row 18 .* source 2, but the model has 2"),
         ({"sources": ib.Points([[0.5, 0.5], [2, 0]])}, "row 1 .* outside"),
-        ({"sources": [{knob: 1}, {}]}, "the same Constants"),
+        ({"sources": [{knob: 1}, {}]}, "no form or condition has"),
         ({"sources": [{"knob": 1}] * 2}, "Constants or Functions as its keys"),
         ({"sources": [3, 4]}, "a source must be"),
         ({"sources": [ib.Load(lambda v: v * ufl.dx, history=min)] * 2}, "transient"),

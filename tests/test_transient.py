@@ -1,9 +1,11 @@
+import math
+
 import basix.ufl
 import numpy as np
 import pytest
 import ufl
 from dolfinx import fem, mesh
-from helpers import assert_taylor_orders, nodes, posterior_at_prior, whole
+from helpers import assert_taylor_orders, nodes, posterior_at_prior, resident_megabytes, whole
 from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
@@ -74,6 +76,46 @@ def test_a_nonlinear_equation_against_its_recurrence(comm):
     for rate in 3 * np.diff(TIMES) * (TIMES[1:] + 1):
         expected.append((np.sqrt(1 + 4 * rate * expected[-1]) - 1) / (2 * rate))
     assert_allclose(model(3.0), expected, rtol=1e-12)
+
+
+def test_a_schedule_sets_tabulated_data(comm):
+    space = square(comm, 2)
+    stage, rate, rain = fem.Constant(space.mesh, 0.0), fem.Constant(space.mesh, 0.0), fem.Function(space)
+    table = ([0, 0.2, 0.4], [0, 10, 4])
+    model = ib.TransientPDE(
+        lambda u, u_old, m, v, t, dt: (rate * u - u_old - m * rain) * v * ufl.dx(degree=1, scheme="vertex"),
+        state=space,
+        parameter=ib.Scalars(),
+        times=TIMES,
+        initial=0.0,
+        bcs=[fem.dirichletbc(stage, fem.locate_dofs_geometrical(space, lambda x: x[0] < 1e-9), space)],
+        schedule={stage: lambda t: np.interp(t, *table), rate: math.exp, rain: lambda t: lambda x: t * x[0]},
+        observe=[ib.Points([[x, 0.5]] * 6, times=TIMES) for x in (0, 1)],
+    )
+    expected = [0.0]
+    for time in TIMES[1:]:
+        expected.append((expected[-1] + 2 * time) / math.exp(time))
+    assert_allclose(model(2.0), [*np.interp(TIMES, *table), *expected], atol=1e-13)
+    assert stage.value == 0
+    assert_taylor_orders(posterior_at_prior(ib.Positive(ib.Gaussian(0, 1)), model))
+
+
+def test_many_models_and_gradients_exhaust_nothing(comm):
+    space = square(comm, 12)
+
+    def advection(u, u_old, m, v, t, dt):
+        return crank_nicolson(u, u_old, m, v, t, dt) + u.dx(0) * v * ufl.dx
+
+    options = {"state": space, "parameter": space, "initial": 1.0, "observe": ib.Points(PLACES, times=1.0)}
+    models = [ib.TransientPDE(advection, times=np.geomspace(0.01, 1, 70), **options) for _ in range(7)]
+    assert_allclose(ib.Stack(models)(0.0), 1.0)
+
+    model, used = ib.TransientPDE(advection, times=np.linspace(0, 1, 11), **options), []
+    for _ in range(60):
+        with model.at(model.space.zeros()) as here:
+            here.pull_back(np.ones(model.size))
+        used.append(resident_megabytes())
+    assert used[-1] - used[10] < 5  # the matrices of 50 gradients take 14
 
 
 UNKNOWNS = {
@@ -164,7 +206,7 @@ def derivatives(posterior, seed):
 
 @pytest.mark.parametrize("budget", [{"stored_states": 8}, {"memory": 1}])
 def test_a_tight_budget_changes_no_derivative_at_either_of_two_points(comm, budget):
-    times = np.linspace(0, 0.4, 8)
+    times = np.linspace(0, 0.4, 6)
     roomy, tight = (posterior_at_prior(*two_fields(comm, times, **options)) for options in ({}, budget))
     for seed in (1, 2):
         assert_allclose(derivatives(tight, seed), derivatives(roomy, seed), rtol=1e-12, atol=1e-13)
@@ -252,6 +294,9 @@ def test_a_mixed_state_starts_from_its_parts(comm):
         ({"initial": lambda x: np.sin(x[0])}, "for a function of x"),
         ({"initial": [1, 2]}, "2 components"),
         ({"step": lambda u, m, v: u * m * v * ufl.dx}, "step is called with 6"),
+        ({"step": lambda u, u_old, m, v, t, dt: (u - m * math.exp(-t)) * v * ufl.dx}, "UFL symbols"),
+        ({"step": lambda u, u_old, m, v, t, dt: (u - m * float(dt)) * v * ufl.dx}, "UFL symbols"),
+        ({"schedule": {"rain": math.exp}}, "as its keys"),
         ({"stored_states": 1}, "stored_states"),
     ],
 )

@@ -1,6 +1,8 @@
 """Black boxes: a function on NumPy arrays, with whatever derivatives it has. Differences give the rest."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -124,14 +126,13 @@ class _BlackBox(Forward):
         reach = np.clip(np.abs(x), std / 30, std)  # under a vague prior, x itself is the better scale
         return np.cbrt(precision * np.maximum(np.abs(x), reach) * reach**2)
 
-    def operator(self, x: Array) -> Any:
+    def operator(self, x: Array, value: Array | None = None) -> Any:
         """The Jacobian, as something with `@` and `.T`."""
         if self.model.jacobian is None:
-            steps = self.steps(x, self.model.precision)
-            units = (np.eye(1, len(x), index)[0] for index in range(len(x)))
-            return np.column_stack(
-                list(map(lambda unit, h: _difference(self.predict, x, unit, h), units, steps))
-            )
+            precision = self.model.precision
+            slope = _Differences(self.predict, x, self.predict(x) if value is None else value, precision)
+            steps = self.steps(x, precision)
+            return np.column_stack([slope(np.eye(1, len(x), i)[0], step) for i, step in enumerate(steps)])
         given = self.model.jacobian(self.argument(x))
         if self._named != isinstance(given, Mapping) or (self._named and not given.keys() <= self.parts):
             raise InputError(
@@ -178,17 +179,38 @@ def _operator(matrix: Any, shape: tuple[int, int]) -> LinearOperator:
     )
 
 
-def _difference(function: Callable[[Array], Array], x: Array, direction: Array, step: float) -> Array:
-    """A derivative of second order: central, or from one side where the function fails on the other."""
-    try:
-        return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
-    except SolveError:
-        try:
-            near = function(x + step * direction)
-        except SolveError:
-            step = -step
-            near = function(x + step * direction)
-        return (4 * near - 3 * function(x) - function(x + 2 * step * direction)) / (2 * step)
+@dataclass(frozen=True)
+class _Differences:
+    """Directional derivatives, of second order, of a `function` that has `value` at x."""
+
+    function: Callable[[Array], Array]
+    x: Array
+    value: Array
+    precision: float
+
+    def __call__(self, direction: Array, step: float) -> Array:
+        """The step shrinks while the function bends over it, as under a prior that is far too vague."""
+        for _ in range(8):
+            slope, bend = self._try(direction, step)
+            rounding = 100 * self.precision * np.abs(self.value).max()
+            if np.abs(bend).max() <= 100 * np.cbrt(self.precision) * np.abs(slope * step).max() + rounding:
+                break
+            step /= 30
+        return slope
+
+    def _try(self, direction: Array, step: float) -> tuple[Array, Array]:
+        """The slope and the second difference: central, or from one side where the function fails on the other."""
+        changes = {}
+        for count in (1, -1):
+            with suppress(SolveError):
+                changes[count] = self.function(self.x + count * step * direction) - self.value
+        if len(changes) == 2:
+            return (changes[1] - changes[-1]) / (2 * step), changes[1] + changes[-1]
+        if not changes:
+            raise SolveError("the model fails on both sides of this point, so it has no differences here")
+        ((side, near),) = changes.items()
+        far = self.function(self.x + 2 * side * step * direction) - self.value
+        return (4 * near - far) / (2 * side * step), far - 2 * near
 
 
 class _BlackBoxPoint(Linearization):
@@ -197,7 +219,7 @@ class _BlackBoxPoint(Linearization):
 
     @cached_property
     def _operator(self) -> Any:
-        return self.box.operator(self.x)
+        return self.box.operator(self.x, self.value)
 
     def jacobian(self, directions: Block) -> Array:
         return _finite(self._operator @ _whole(directions))
@@ -218,16 +240,15 @@ class _BlackBoxPullback(Pullback):
     def __init__(self, point: _BlackBoxPoint, weights: Array) -> None:
         self._point, self._weights = point, weights
         self.gradient = point.transpose(weights)
+        self._whole = _whole(self.gradient)
 
     def hessian(self, directions: Block, outer: DataOperator) -> Block:
         point, box = self._point, self._point.box
         precision = box.model.precision ** (1 if box.model.jacobian else 2 / 3)  # of the gradient
         steps = box.steps(point.x, precision)
+        slope = _Differences(lambda x: box.operator(x).T @ self._weights, point.x, self._whole, precision)
         bends = np.zeros((len(steps), directions.width))
         for column, direction in enumerate(_whole(directions).T):
             if direction.any():
-                step = 1 / np.abs(direction / steps).max()
-                bends[:, [column]] = _difference(
-                    lambda x: box.operator(x).T @ self._weights, point.x, direction, step
-                )
+                bends[:, [column]] = slope(direction, 1 / np.abs(direction / steps).max())
         return point.transpose(outer(point.jacobian(directions))) + box.block(bends, dual=True)

@@ -1,5 +1,6 @@
 """Analysing, differentiating, compiling and assembling UFL forms."""
 
+import copy
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import combinations_with_replacement
@@ -111,7 +112,11 @@ class MatrixForm(CompiledForm):
 
     def allocate(self) -> SparseMatrix:
         """A matrix with this form's pattern."""
-        mat = cpp.la.petsc.create_matrix(home_comm(self._rows.comm), self._pattern)
+        leaky = cpp.la.petsc.create_matrix(home_comm(self._rows.comm), self._pattern)
+        mat = copy.copy(
+            leaky
+        )  # the same matrix; DOLFINx's wrapper has one reference too many, and is never freed
+        leaky.destroy()
         return SparseMatrix(mat, self._rows, self._columns)
 
     def assemble(self, matrix: SparseMatrix | None = None) -> SparseMatrix:

@@ -52,8 +52,8 @@ def call(function: Callable[..., Any], name: str, *arguments: Any) -> Any:
         return function(*arguments)
     except (TypeError, IndexError, KeyError) as error:
         raise InputError(
-            f"{name} is called with {len(arguments)} UFL argument(s), the parameter among them, "
-            f"and failed with {type(error).__name__}: {error}"
+            f"{name} is called with {len(arguments)} argument(s), the parameter among them. They are UFL symbols, "
+            f"on which the functions of math and NumPy do not work. It failed with {type(error).__name__}: {error}"
         ) from error
 
 

@@ -17,6 +17,7 @@ from ..linalg.spaces import ArraySpace, ProductSpace, widest
 from ..parallel import total
 from .fields import FieldSpace
 from .forms import Variable
+from .locate import bounding_boxes
 
 
 class Scalars:
@@ -79,6 +80,11 @@ class _ForeignPart(Part):
             raise InputError(f"{name} is on another mesh than the state, so it must be continuous Lagrange")
         if widest([space.comm, domain.comm]).size != min(space.comm.size, domain.comm.size):
             raise InputError(f"the mesh of {name} must be on the same ranks as the state's")
+        (low, high), (lower, upper) = bounding_boxes(space.mesh)[1], bounding_boxes(domain)[1]
+        if (np.maximum(low, lower) - np.minimum(high, upper)).max() > 0.01 * (upper - lower).max():
+            raise InputError(
+                f"the mesh of {name} spans {low} to {high}, away from the state's: {lower} to {upper}"
+            )
         family = "DG" if element.discontinuous else "Lagrange"
         fields = FieldSpace(
             fem.functionspace(domain, (family, element.degree, tuple(space.functions.value_shape)))

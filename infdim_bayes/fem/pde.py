@@ -1,17 +1,17 @@
 """What steady and transient models share. A steady model is a single step with no state before it."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import ufl
 from dolfinx import fem
 
 from ..core.composition import SpacedModel
-from ..errors import Array, InputError, positive_number, whole_number
+from ..errors import InputError, positive_number, whole_number
 from ..linalg.blocks import Block
 from ..linalg.options import collect_options
 from ..linalg.solver import Counts
+from .clock import Clock
 from .equation import Equation
 from .fields import FieldSpace, require_on_mesh
 from .forms import CompiledForm, Variable, fix_quadrature
@@ -24,16 +24,6 @@ from .sources import make_sources
 
 MEMORY = 2**31
 """The default budget of each rank, in bytes."""
-
-
-@dataclass(frozen=True)
-class Clock:
-    """The steps of a transient model, and the constants by which forms see them."""
-
-    times: Array
-    lengths: Array  # of the steps; those that agree to rounding are equal
-    t: fem.Constant
-    dt: fem.Constant
 
 
 class PDEModel(SpacedModel):
@@ -81,7 +71,8 @@ class PDEModel(SpacedModel):
         inputs = [*([self.old] if self.old else []), *self.parameter.variables]
         options = collect_options(petsc_options, "pde_")
         form = fix_quadrature(form, quadrature_degree)
-        self.equation = Equation(form, self.state, inputs, self._conditions(bcs), options, self.counts)
+        conditions = self._conditions(bcs)
+        self.equation = Equation(form, self.state, inputs, conditions, options, self.counts)
 
         times, locator = self.clock.times if self.clock else None, Locator(self.states.mesh)
         self.steps = 1 if times is None else len(times) - 1
@@ -98,7 +89,11 @@ class PDEModel(SpacedModel):
         )
         self.size, self.product_cost = self.readings.size, 2 * len(self.sources)
         rows = [*self.equation.rows, *(self.start.rows if self.start else [])]
-        self.parameter.check([each.residual.form for each in rows] + self.readings.forms)
+        forms = [each.residual.form for each in rows] + self.readings.forms
+        self.parameter.check(forms)
+        self._by_source = {target for source in self.sources for target in source.settings}
+        self._by_time = {self.clock.t, *self.clock.schedule} if self.clock else set()
+        self._require_used(forms, conditions)
 
         self._state_fields = {self.state.field, *([self.old.field] if self.old else [])}
         firsts: list[CompiledForm] = [
@@ -107,6 +102,23 @@ class PDEModel(SpacedModel):
         ]
         firsts += [form for _, receivers in self.readings.receivers for form in receivers.forms]
         self.needs_states = any(self._state_fields & form.inputs for form in firsts)
+
+    def _require_used(self, forms: list[ufl.Form], conditions: list[Any]) -> None:
+        used = {each for form in forms for each in CompiledForm(form).inputs}
+        in_loads = {each for source in self.sources for each in source.inputs}
+        values = [bc.g for bc in conditions if isinstance(bc, fem.DirichletBC)]
+        scheduled = set(self.clock.schedule if self.clock else ())
+        if scheduled & in_loads:
+            raise InputError("a Load is assembled once, so a schedule cannot reach it; give it a history")
+        for target in (self._by_source - in_loads | scheduled) - used:
+            if not any(target._cpp_object is value for value in values):
+                raise InputError(
+                    "sources or schedule set a Constant or Function that no form or condition has"
+                )
+
+    def _require_source(self, source: int) -> None:
+        if whole_number("source", source) >= len(self.sources):
+            raise InputError(f"source is {source}, but the model has {len(self.sources)}, counted from 0")
 
     def _conditions(self, bcs: Any) -> list[fem.DirichletBC | ufl.Form]:
         conditions = []
@@ -132,6 +144,6 @@ class PDEModel(SpacedModel):
         has_state = not self._state_fields.isdisjoint(form.inputs)
         when: Hashable = step if has_state else None
         if self.clock and not has_state:
-            length = self.clock.lengths[max(step - 1, 0)] if self.clock.dt in form.inputs else None
-            when = (step if self.clock.t in form.inputs else None, length)
-        return when, source if has_state or not form.inputs.isdisjoint(self.sources[0].settings) else None
+            length = self.clock.length(step) if self.clock.dt in form.inputs else None
+            when = (step if self._by_time & form.inputs else None, length)
+        return when, source if has_state or self._by_source & form.inputs else None

@@ -120,13 +120,15 @@ class Readings:
         self.state_gradients: list[CompiledForm] = []
         self.receivers: list[tuple[slice, Receivers]] = []
         self.count = 0
+        numbers: dict[Any, int] = {}  # of the receivers, which groups share
         chosen = []
         for group in groups:
-            first, which = _distinct(group)
-            chosen.append(self.count + which)
-            if isinstance(group, Points):
-                self._add(_AtPoints(PointReadings(group[first], state.space, locator), state))
-            for function in group.functionals[first] if isinstance(group, Functionals) else ():
+            chosen.append(np.array([numbers.setdefault(key, len(numbers)) for key in _keys(group)]))
+            distinct, firsts = np.unique(chosen[-1], return_index=True)
+            fresh = firsts[distinct >= self.count]
+            if isinstance(group, Points) and len(fresh):
+                self._add(_AtPoints(PointReadings(group[fresh], state.space, locator), state))
+            for function in group.functionals[fresh] if isinstance(group, Functionals) else ():
                 form = call(function, "a functional", state.field, argument)
                 if not isinstance(form, ufl.Form) or form.arguments():
                     raise InputError(
@@ -166,18 +168,14 @@ class Selection:
         return np.bincount(self.matrix.indices, minlength=self.matrix.shape[1]) > 0
 
 
-def _distinct(group: Sensors) -> tuple[np.ndarray, np.ndarray]:
-    """The first row of each distinct receiver, in the rows' order, and the receiver of each row."""
-    if isinstance(group, Points):
-        columns = [
-            column for column in (group.points, group.components, group.directions) if column is not None
-        ]
-        keys = np.column_stack(columns) + 0.0
-        keys = np.ascontiguousarray(keys).view(f"V{8 * keys.shape[1]}")[:, 0]
-    else:
-        keys = np.array([id(function) for function in group.functionals])  # type: ignore[attr-defined]
-    _, first, which = np.unique(keys, return_index=True, return_inverse=True)
-    return np.sort(first), np.argsort(np.argsort(first))[which]
+def _keys(group: Points | Functionals) -> list[Any]:
+    """Equal for rows that read the same thing."""
+    if isinstance(group, Functionals):
+        return list(map(id, group.functionals))
+    columns = [group.points, group.components, group.directions]
+    layout = tuple(np.shape(column)[1:] if column is not None else None for column in columns)
+    table = np.ascontiguousarray(np.column_stack([column for column in columns if column is not None]) + 0.0)
+    return [(layout, row) for row in table.view(f"V{8 * table.shape[1]}")[:, 0].tolist()]
 
 
 def _sources(group: Sensors, count: int) -> np.ndarray:

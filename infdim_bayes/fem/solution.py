@@ -1,6 +1,7 @@
 """A PDE model at one point: its states, and the matrices and factorisations of each step."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from ..linalg.blocks import SLICE_WIDTH, Block, slices
 from ..parallel import total
 from .equation import Equation, Inverse
 from .pde import PDEModel
+from .settings import applied
 from .store import Store
 
 
@@ -110,26 +112,27 @@ class Solution(Linearization):
     def equation(self, step: int) -> Equation:
         return self.model.equation if step or not self.model.start else self.model.start
 
-    def load(self, frame: Frame, source: int) -> None:
-        """Put this step of this source into the forms."""
+    @contextmanager
+    def loaded(self, frame: Frame, source: int) -> Iterator[None]:
+        """Have this step of this source in the forms."""
         model = self.model
         if model.loaded is not self._token:
             for variable, block in self._fields.items():
                 variable.assign(block)
             model.loaded = self._token
-        if model.clock:
-            model.clock.t.value = model.clock.times[frame.step]
-            model.clock.dt.value = model.clock.lengths[max(frame.step - 1, 0)]
-        model.sources[source].apply()
         if model.old and frame.old is not None:
             model.old.assign(frame.old[source])
         if frame.new is not None:
             model.state.assign(frame.new[source])
+        with applied(
+            (model.clock.settings(frame.step) if model.clock else {}) | model.sources[source].settings
+        ):
+            yield
 
     def assembled(self, frame: Frame, source: int, form: Any) -> Any:
         def build(old: Any) -> Any:
-            self.load(frame, source)
-            return form.assemble(old)
+            with self.loaded(frame, source):
+                return form.assemble(old)
 
         return self.store.get(form, self.model.key(form, frame.step, source), build)
 
@@ -138,15 +141,15 @@ class Solution(Linearization):
         key = self.model.key(equation.operator, frame.step, source)
 
         def build(old: Inverse | None) -> Inverse:
-            self.load(frame, source)
             inverse = old or equation.borrow(key)
             try:
-                return equation.factor(inverse)
+                with self.loaded(frame, source):
+                    return equation.factor(inverse)
             except BaseException:
                 equation.give_back(key, inverse)
                 raise
 
-        return self.store.get(equation, key, build, is_factorization=True)
+        return self.store.get(equation, key, build, lambda inverse: inverse.solver.may_stay())
 
     def invert(self, frame: Frame, columns: Columns, loads: Block, *, transpose: bool = False) -> Block:
         """Solve with A. Sources that share it are solved for in one block."""
@@ -164,14 +167,14 @@ class Solution(Linearization):
         if equation.is_linear:
             self._inverse(frame, 0)  # the first factorisation settles the form's sign
         for index, source in enumerate(self.model.sources):
-            self.load(frame, index)
-            if equation.is_linear:
-                starts.append(equation.with_boundary_data(None))
-                residuals.append(equation.residual(starts[-1], source.load(step)))
-            else:
-                starts.append(
-                    equation.solve_nonlinear(None if old is None else old[index], source.load(step))
-                )
+            with self.loaded(frame, index):
+                if equation.is_linear:
+                    starts.append(equation.with_boundary_data(None))
+                    residuals.append(equation.residual(starts[-1], source.load(step)))
+                else:
+                    starts.append(
+                        equation.solve_nonlinear(None if old is None else old[index], source.load(step))
+                    )
         states = Block.join(starts)
         return states - self.invert(frame, self.everyone, Block.join(residuals)) if residuals else states
 
@@ -179,9 +182,8 @@ class Solution(Linearization):
         readings = self.model.readings
         for source, part in self.everyone.parts:
             if (selection := readings.at(frame.step, source)) and frame.new is not None:
-                if readings.forms:
-                    self.load(frame, source)
                 values = np.zeros((readings.count, 1))
-                for span, receivers in readings.active(selection):
-                    values[span] = receivers.read(frame.new[part])
+                with self.loaded(frame, source) if readings.forms else nullcontext():
+                    for span, receivers in readings.active(selection):
+                        values[span] = receivers.read(frame.new[part])
                 data[selection.rows] += selection.matrix @ values

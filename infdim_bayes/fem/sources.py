@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import ufl
-from dolfinx import fem
 
 from ..errors import InputError, finite_array
 from ..linalg.blocks import Block
@@ -14,6 +13,7 @@ from .forms import VectorForm
 from .locate import Locator
 from .points import PointReadings
 from .sensors import Points
+from .settings import Setter, applied
 
 
 class Load:
@@ -42,52 +42,40 @@ class Load:
                 f"weights has shape {self.weights.shape}; give one number, or one for each point"
             )
 
-    def vector(self, space: FieldSpace, locator: Locator) -> Block:
+    def vector(self, space: FieldSpace, locator: Locator) -> tuple[Block, set[Any]]:
+        """The dual vector, and the constants and fields that went into it."""
         if isinstance(self.where, Points):
             weights = np.broadcast_to(self.weights, len(self.where))[:, None]
-            return PointReadings(self.where, space, locator).transpose(weights)
+            return PointReadings(self.where, space, locator).transpose(weights), set()
         v = ufl.TestFunction(space.functions)
         form = self.where(v)
         if not isinstance(form, ufl.Form) or form.arguments() != (v,):
             raise InputError("a source that is a function of v must give a form that is linear in v")
-        return VectorForm(form, space).assemble() * self.weights
+        load = VectorForm(form, space)
+        return load.assemble() * self.weights, load.inputs
 
 
 class Source:
     """Loads, and values for constants and fields in the model's forms and conditions."""
 
     def __init__(self, given: Any, space: FieldSpace, locator: Locator, times: np.ndarray | None) -> None:
-        self.settings: dict[Any, Any] = {}
+        items = given if isinstance(given, list | tuple) else [given]
+        pairs = (pair for item in items if isinstance(item, Mapping) for pair in item.items())
+        self.settings = {target: Setter(target).values(value) for target, value in pairs}
+        self.inputs: set[Any] = set()
         self._loads: list[tuple[Block, np.ndarray]] = []
-        for item in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(item, Mapping):
-                self.settings |= {target: _setting(target, value) for target, value in item.items()}
-            else:
-                load = item if isinstance(item, Load) else Load(item)
-                self._loads.append((load.vector(space, locator), _factors(load, times)))
-
-    def apply(self) -> None:
-        for target, values in self.settings.items():
-            (target.value if isinstance(target, fem.Constant) else target.x.array)[...] = values
+        with applied(self.settings):
+            for item in items:
+                if not isinstance(item, Mapping):
+                    load = item if isinstance(item, Load) else Load(item)
+                    vector, inputs = load.vector(space, locator)
+                    self._loads.append((vector, _factors(load, times)))
+                    self.inputs |= inputs
 
     def load(self, step: int) -> Block | None:
         """The right-hand side in a step, counted from 1."""
         terms = [vector * factors[step - 1] for vector, factors in self._loads] if step else []
         return sum(terms[1:], terms[0]) if terms else None
-
-
-def _setting(target: Any, value: Any) -> np.ndarray:
-    if isinstance(target, fem.Function):
-        space = FieldSpace(target.function_space)
-        return space.wrap(space.unwrap(value, "a source's value").array[:, 0], "").x.array.copy()
-    if not isinstance(target, fem.Constant):
-        raise InputError(f"a source's dict has Constants or Functions as its keys, not {target!r}")
-    values = finite_array("a source's value", value)
-    if values.shape not in ((), target.ufl_shape):
-        raise InputError(
-            f"a source's value has shape {values.shape}, but its Constant has {target.ufl_shape}"
-        )
-    return values
 
 
 def _factors(load: Load, times: np.ndarray | None) -> np.ndarray:
@@ -104,7 +92,4 @@ def make_sources(given: Any, space: FieldSpace, locator: Locator, times: np.ndar
         given = [given[row] for row in range(len(given))]
     if given is not None and not (isinstance(given, Sequence) and given):
         raise InputError("sources must be Points, or a list with one entry for each source")
-    sources = [Source(entry, space, locator, times) for entry in given or [[]]]
-    if any(source.settings.keys() != sources[0].settings.keys() for source in sources):
-        raise InputError("every source must set the same Constants and Functions")
-    return sources
+    return [Source(entry, space, locator, times) for entry in given or [[]]]

@@ -77,6 +77,7 @@ class SteadyPDE(PDEModel):
 
     def solve(self, parameter: Any, *, source: int = 0) -> fem.Function:
         """The state u for a parameter m."""
+        self._require_source(source)
         with self.at(self.space.unwrap(parameter, "the parameter")) as here:
             return self.states.wrap(here.last.array[:, source], "state")
 

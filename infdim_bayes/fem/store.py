@@ -1,12 +1,9 @@
 """What a point has assembled and factored, kept as far as a budget allows."""
 
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-MOST_FACTORIZATIONS = 64
-"""Each parallel one takes communicators, of which MPI has about 2000."""
-MOST_ITEMS = 4000
+MOST_ITEMS = 10_000
 
 
 class Store:
@@ -18,12 +15,15 @@ class Store:
 
     def __init__(self, budget: float) -> None:
         self.budget = budget
-        self._counts: Counter[Hashable] = Counter()
         self._kept: dict[tuple[Hashable, Hashable], Any] = {}
         self._latest: dict[Hashable, tuple[Hashable, Any]] = {}
 
     def get(
-        self, kind: Hashable, key: Hashable, build: Callable[[Any], Any], *, is_factorization: bool = False
+        self,
+        kind: Hashable,
+        key: Hashable,
+        build: Callable[[Any], Any],
+        may_stay: Callable[[Any], bool] = bool,
     ) -> Any:
         """The item, from `build(old)` if need be, where `old` is one to overwrite or None. Use it at once."""
         if (kind, key) in self._kept:
@@ -31,11 +31,8 @@ class Store:
         if kind in self._latest and self._latest[kind][0] == key:
             return self._latest[kind][1]
         item = build(self._latest.pop(kind, (None, None))[1])
-        if item.nbytes <= self.budget and self._counts[kind] < (
-            MOST_FACTORIZATIONS if is_factorization else MOST_ITEMS
-        ):
+        if item.nbytes <= self.budget and len(self._kept) < MOST_ITEMS and may_stay(item):
             self.budget -= item.nbytes
-            self._counts[kind] += 1
             self._kept[kind, key] = item
         else:
             self._latest[kind] = (key, item)

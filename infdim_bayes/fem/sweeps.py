@@ -226,9 +226,9 @@ class _PDEPullback(Pullback):
 
         def assembled(rows: Rows, form: MatrixForm) -> SparseMatrix:
             def build(old: SparseMatrix | None) -> SparseMatrix:
-                point.load(frame, source)
                 rows.multiplier.assign(adjoint * rows.weights)
-                return form.assemble(old)
+                with point.loaded(frame, source):
+                    return form.assemble(old)
 
             return self._store.get(form, (frame.step, source), build)
 

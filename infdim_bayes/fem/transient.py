@@ -3,21 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
 from ..core.gaussian import Draws
 from ..core.model import Linearization
-from ..errors import Array, InputError, finite_array, whole_number
+from ..errors import whole_number
 from ..linalg.blocks import Block
 from ..linalg.solver import Counts
-from ..parallel import require_same
+from .clock import Clock
 from .equation import Equation
 from .forms import Variable
 from .nodal import Dirichlet, assignment, call
-from .pde import MEMORY, Clock, PDEModel
+from .pde import MEMORY, PDEModel
 from .sensors import Sensors
 from .sweeps import PDEPoint
 
@@ -30,6 +29,7 @@ class TransientPDE(PDEModel):
         times: The initial time, and then the end of each step.
         initial: The first state: a number, a `Function` or a UFL expression; or a function that gives one from m.
         observe: Sensors with times. Between two steps the state is interpolated linearly.
+        schedule: For Constants and Functions in the form or the conditions, gives their value from the time.
         memory: The bytes on each rank for what is kept only to save work. States get half.
         stored_states: The most states to keep, if fewer than that. The others are computed again when needed.
 
@@ -49,6 +49,7 @@ class TransientPDE(PDEModel):
         observe: Sensors | Sequence[Sensors],
         bcs: Iterable[fem.DirichletBC | Dirichlet] = (),
         sources: Any = None,
+        schedule: Mapping[Any, Callable[[float], Any]] | None = None,
         quadrature_degree: int | None = None,
         petsc_options: Mapping[str, Any] | None = None,
         memory: float = MEMORY,
@@ -59,10 +60,8 @@ class TransientPDE(PDEModel):
             self.stored_states = min(
                 self.stored_states, whole_number("stored_states", stored_states, least=4)
             )
-        self.times = finite_array("times", times)
-        require_same(self.comm, "times", self.times)
-        t, dt = (fem.Constant(state.mesh, 1.0) for _ in range(2))
-        self.clock = Clock(self.times, _step_lengths(self.times), t, dt)
+        self.clock = clock = Clock(state.mesh, times, schedule)
+        self.times = clock.times
         self.old = old = Variable(self.states, "u_old")
 
         m = self.parameter.argument
@@ -74,7 +73,7 @@ class TransientPDE(PDEModel):
         self._define(
             "step",
             step,
-            lambda v: (self.state.field, old.field, m, v, t, dt),
+            lambda v: (self.state.field, old.field, m, v, clock.t, clock.dt),
             observe=observe,
             bcs=bcs,
             sources=sources,
@@ -88,21 +87,7 @@ class TransientPDE(PDEModel):
     def solve(self, parameter: Any, *, source: int = 0) -> Sequence[fem.Function]:
         """The states at all `times`, held in one array. Indexing makes a field."""
         states: list[Block] = []
+        self._require_source(source)
         block = self.space.unwrap(parameter, "the parameter")
         with PDEPoint(self, block, watch=lambda new: states.append(new[[source]])):
             return Draws(Block.join(states), "state")
-
-
-def _step_lengths(times: Array) -> Array:
-    """The differences, with those that agree to rounding made equal, so that their steps share an operator."""
-    if times.ndim != 1 or len(times) < 2:
-        raise InputError("times must be a list of the initial time and the end of each step")
-    lengths = np.diff(times)
-    if len(bad := np.flatnonzero(lengths <= 0)):
-        raise InputError(f"times must increase, but {times[bad[0] + 1]:.10g} follows {times[bad[0]]:.10g}")
-    order = np.argsort(lengths)
-    ordered = lengths[order]
-    rounding = np.minimum(8 * np.spacing(np.abs(times).max()) + 1e-12 * ordered[1:], 1e-4 * ordered[1:])
-    for group in np.split(order, 1 + np.flatnonzero(np.diff(ordered) > rounding)):
-        lengths[group] = lengths[group].mean()
-    return lengths

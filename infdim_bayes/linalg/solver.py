@@ -4,6 +4,7 @@ import logging
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakSet
 
 import numpy as np
 from mpi4py import MPI
@@ -31,6 +32,10 @@ CHOLMOD = {
     "mat_cholmod_factor": "supernodal",  # the simplicial one takes indefinite matrices, without pivoting
     "mat_cholmod_print": 0,
 }
+
+MOST_STAYING = 128
+"""In one process. MUMPS takes five communicators for each factorisation, and MPICH has about 2000."""
+_staying: "WeakSet[Solver]" = WeakSet()
 
 
 @dataclass
@@ -76,6 +81,14 @@ class Solver:
             return 4 * self.matrix.nbytes
         entries = self._ksp.getPC().getFactorMatrix().getInfo(PETSc.Mat.InfoType.LOCAL)["nz_used"]
         return 2 * self.matrix.nbytes + 12 * self._comm.allreduce(entries, MPI.MAX) / self._comm.size
+
+    def may_stay(self) -> bool:
+        """Whether this solver may be kept to save work. Collective."""
+        if self._method.get("pc_factor_mat_solver_type") == "cholmod":
+            return True
+        if self not in _staying and self._comm.allreduce(len(_staying), MPI.MAX) < MOST_STAYING:
+            _staying.add(self)
+        return self in _staying
 
     def factor(self, *, if_changed: bool = False) -> None:
         """Factor the matrix, or set up its preconditioner. A symbolic analysis is reused."""

@@ -1,0 +1,43 @@
+"""Giving the user's Constants and Functions other values for a while."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from dolfinx import fem
+
+from ..errors import Array, InputError, finite_array
+from .fields import FieldSpace
+
+
+class Setter:
+    """Turns what users give for a Constant or a Function into all of its values on this rank."""
+
+    def __init__(self, target: Any) -> None:
+        if not isinstance(target, fem.Constant | fem.Function):
+            raise InputError(f"a dict of values has Constants or Functions as its keys, not {target!r}")
+        self._shape = target.ufl_shape
+        self._space = FieldSpace(target.function_space) if isinstance(target, fem.Function) else None
+
+    def values(self, value: Any) -> Array:
+        if self._space:
+            owned = self._space.unwrap(value, "a Function's value").array[:, 0]
+            return self._space.wrap(owned, "").x.array.copy()
+        values = finite_array("a Constant's value", value)
+        if values.shape not in ((), self._shape):
+            raise InputError(f"a value has shape {values.shape}, but its Constant has {self._shape}")
+        return values
+
+
+@contextmanager
+def applied(settings: Mapping[Any, Array]) -> Iterator[None]:
+    """The earlier values come back afterwards, since other models may share the targets."""
+    arrays = [target.value if isinstance(target, fem.Constant) else target.x.array for target in settings]
+    earlier = [array.copy() for array in arrays]
+    try:
+        for array, values in zip(arrays, settings.values(), strict=True):
+            array[...] = values
+        yield
+    finally:
+        for array, values in zip(arrays, earlier, strict=True):
+            array[...] = values
