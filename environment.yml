@@ -19,6 +19,7 @@ dependencies:
   # Tests, checks and packaging
   - pytest
   - pytest-timeout
+  - pytest-xdist
   - hypothesis
   - ruff
   - mypy

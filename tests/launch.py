@@ -11,7 +11,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def run(*command, timeout=200, cwd=ROOT, env=None, check=True):
     """The finished process, with its `stdout` and `stderr`."""
-    environment = os.environ | {"MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1"} | (env or {})
+    environment = os.environ | {"MPIR_CVAR_CH4_PROGRESS_THROTTLE": "1", "PYTEST_ADDOPTS": ""} | (env or {})
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL}
     words = list(map(str, command))
     with subprocess.Popen(

@@ -40,6 +40,7 @@ def test_every_public_name_is_in_the_manual():
     assert not [name for name in ib.__all__ if f"`{name}" not in text and name != "__version__"]
 
 
+@pytest.mark.mpirun
 def test_the_demo_finds_the_heads(tmp_path):
     run(ROOT / "run", "demo", cwd=tmp_path)
     numbers = summary(tmp_path / "results")
@@ -61,6 +62,7 @@ def test_the_demo_takes_the_users_files(tmp_path):
     )
 
 
+@pytest.mark.mpirun
 def test_wolfcamp_beats_the_plane(public_data, tmp_path):
     data = public_data / "wolfcamp" / "wolfcamp.csv"
     job = python(
@@ -101,7 +103,7 @@ def test_run_adds_nothing_and_passes_everything_on():
     assert (job.stdout, job.returncode) == ("two words 1\n", 3)
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.mpirun), "git"])
 def test_the_readme_runs_from_an_installation(tmp_path, source):
     clone, site, work = tmp_path / "clone", tmp_path / "site", tmp_path / "work"
     shutil.copytree(

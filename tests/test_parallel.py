@@ -3,6 +3,8 @@
 import pytest
 from launch import ROOT, python
 
+pytestmark = pytest.mark.mpirun
+
 
 @pytest.mark.parametrize(
     ("ranks", "options"),

@@ -47,7 +47,6 @@ def layers(domain):
     )
 
 
-@pytest.mark.split
 def test_each_part_keeps_its_own_prior(comm):
     space = square(comm, 8)
     parts = {"a": matern(space, std=1, length=0.1), "b": matern(space, std=0.1), "c": ib.Gaussian(3.0, 4.0)}

@@ -34,7 +34,7 @@ def test_tight_and_default_settings(comm, name, n, weight, hessian):
     posterior = getattr(problems, name)(comm, n, weight=weight)
 
     default = ib.laplace(posterior, hessian=hessian)
-    tight = ib.laplace(posterior, start=default, hessian=hessian, rtol=1e-11, tolerance=3e-4)
+    tight = ib.laplace(posterior, start=default, hessian=hessian, rtol=1e-11, tolerance=1e-5)
 
     for key in ("cost", "misfit", "prior_cost"):
         assert_allclose(getattr(tight.map, key), at_map[key], rtol=1e-8)
@@ -61,6 +61,7 @@ def test_work_does_not_grow_with_the_mesh():
     assert (work.max(axis=0) <= 1.25 * work.min(axis=0)).all()
 
 
+@pytest.mark.slow
 def test_the_finest_mesh_of_a_sequence_is_nearly_free():
     result = None
     for n in (16, 64, 256):

@@ -166,7 +166,7 @@ def test_a_sensor_beyond_a_slanted_face():
         ([0.5, 0.5], {}, "1 coordinates, but the mesh has 2"),
         ([[0.5, 0.5]], {"components": [1]}, "component 1, but the state has 1"),
         ([[0.5, 0.5]], {"components": [0.5]}, "whole numbers"),
-        ([[0.5, 0.5]], {"components": [0, 0]}, "1 points"),
+        ([[0.5, 0.5]], {"components": [0, 0]}, "1 sensors"),
         ([[0.5, 0.5]] * 2, {"times": [0, 1]}, "several times"),
     ],
 )
