@@ -9,6 +9,7 @@ dependencies:
   - petsc4py
   - mpich
   - mpi4py
+  - libblas=*=*openblas  # the solver may otherwise pick BLIS, with which CHOLMOD factors four times slower
   - numpy
   - scipy
   - pandas
