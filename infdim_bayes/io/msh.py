@@ -1,6 +1,6 @@
 """From a Gmsh .msh file to arrays.
 
-The Gmsh library is not used: it runs any file that it does not recognise as a script, keeps one session
+The Gmsh library is not used: it runs any file that it does not recognise as a script, keeps one state
 for the whole process, and merges the groups that a 2.2 file gives to the elements of one entity.
 """
 
