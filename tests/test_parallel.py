@@ -1,5 +1,7 @@
 """Runs the tests that take `comm` under mpirun, and tests what only a whole job can show."""
 
+import os
+
 import pytest
 from launch import ROOT, python
 
@@ -47,3 +49,20 @@ MPI.COMM_WORLD.Barrier()
 """
     python("-c", script, ranks=2, cwd=ROOT / "benchmarks", timeout=100)
     assert (tmp_path / "summary.json").exists()
+
+
+def test_an_interrupted_compilation_does_not_spoil_the_next_run(tmp_path):
+    script = """
+import infdim_bayes as ib
+from dolfinx import fem, mesh
+from mpi4py import MPI
+ib.EllipticPrior(fem.functionspace(mesh.create_unit_interval(MPI.COMM_WORLD, 4), ("P", 1)), gamma=1, delta=1)
+"""
+    cache = {"XDG_CACHE_HOME": str(tmp_path)}
+    python("-c", script, env=cache)
+    for ranks in (1, 2):
+        ready = min(tmp_path.glob("fenics/*.c.cached"))
+        ready.unlink()
+        os.utime(ready.with_suffix(""), (0, 0))
+        python("-c", script, env=cache, ranks=ranks, timeout=60)
+        assert ready.exists()

@@ -11,7 +11,7 @@ from mpi4py import MPI
 from ..errors import Array, InputError, finite_array
 from .cells import Cells
 from .fields import FieldSpace, require_on_mesh
-from .jit import JIT_OPTIONS
+from .jit import compiled
 
 
 def scalar_coefficient(space: FieldSpace, name: str, value: Any, *, may_vanish: bool = False) -> Any:
@@ -60,7 +60,7 @@ def _coefficient(space: FieldSpace, name: str, value: Any, shape: tuple[int, ...
     require_on_mesh(value, mesh, name)
     cells = Cells(mesh)
     points, _ = basix.make_quadrature(cells.type, 4)
-    expression = fem.Expression(value, points, comm=mesh.comm, jit_options=JIT_OPTIONS)
+    expression = compiled(mesh.comm, fem.Expression, value, points, mesh.comm)
     samples = expression.eval(mesh, np.arange(cells.count, dtype=np.int32)).reshape(-1, *shape)
     if not space.comm.allreduce(bool(np.isfinite(samples).all()), MPI.LAND):
         raise InputError(f"{name} has values that are not finite")

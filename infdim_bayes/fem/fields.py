@@ -16,7 +16,7 @@ from ..linalg.blocks import Block, Space
 from ..linalg.sparse import SparseMatrix, home_comm
 from ..parallel import together
 from .evaluation import cell_dofs, evaluation_matrix, leaves, value_size
-from .jit import JIT_OPTIONS
+from .jit import compiled
 from .locate import PLACE, Locator
 
 
@@ -134,9 +134,8 @@ class FieldSpace(Space):
             raise InputError(
                 f"{name} must be a number, a function of x, or a Function in the mixed space itself"
             )
-        expression = fem.Expression(
-            value, functions.element.interpolation_points, self.mesh.comm, jit_options=JIT_OPTIONS
-        )
+        points = functions.element.interpolation_points
+        expression = compiled(self.comm, fem.Expression, value, points, self.mesh.comm)
         if not self.is_nodal:
             field = fem.Function(functions)
             field.interpolate(expression)

@@ -18,7 +18,7 @@ from ..errors import InputError
 from ..linalg.blocks import Block
 from ..linalg.sparse import SparseMatrix, home_comm
 from .fields import FieldSpace
-from .jit import JIT_OPTIONS
+from .jit import compiled
 
 
 def fix_quadrature(form: ufl.Form, degree: int | None) -> ufl.Form:
@@ -80,7 +80,7 @@ class CompiledForm:
 
     @cached_property
     def compiled(self) -> fem.Form:
-        return fem.form(self.form, jit_options=JIT_OPTIONS)
+        return compiled(self.form.ufl_domain().ufl_cargo().comm, fem.form, self.form)
 
 
 class VectorForm(CompiledForm):

@@ -1,4 +1,38 @@
-"""Settings for the compilation of forms."""
+"""Compiling forms in a cache that other processes share, and that an interrupted run may have spoilt."""
 
-JIT_OPTIONS = {"timeout": 300}
-"""Groups of ranks share one cache, and wait for each other's compilations. DOLFINx gives up after 10 s."""
+import re
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from mpi4py import MPI
+
+from ..parallel import on_root
+
+PATIENCE = 90
+"""The seconds after which an unfinished compilation counts as abandoned."""
+
+
+def compiled[T](comm: MPI.Comm, build: Callable[..., T], *arguments: Any) -> T:
+    """`build(*arguments)`, such as `fem.form`. Collective.
+
+    FFCx claims a form by creating its C file, and others wait for the result. DOLFINx alone gives up after 10 s,
+    which is too soon for another group of ranks at work, and for ever if that file's process was killed.
+    """
+    while True:
+        try:
+            return build(*arguments, jit_options={"timeout": 2})
+        except (TimeoutError, RuntimeError) as error:
+            if not on_root(comm, partial(_should_retry, str(error))):  # rank 0's message names the file
+                raise
+
+
+def _should_retry(message: str) -> bool:
+    named = re.search(r"timed out.*remove (.+\.c)\)", message)
+    if named:
+        claim = Path(named[1])
+        if claim.exists() and time.time() - claim.stat().st_mtime > PATIENCE:
+            claim.unlink(missing_ok=True)
+    return bool(named)
