@@ -13,6 +13,7 @@ dependencies:
   - numpy
   - scipy
   - pandas
+  - arviz=1
   - python-gmsh
   - matplotlib-base
   - threadpoolctl

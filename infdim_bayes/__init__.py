@@ -19,13 +19,21 @@ from .fem.sensors import Functionals, Points
 from .fem.sources import Load
 from .fem.steady import SteadyPDE
 from .fem.transient import TransientPDE
+from .inference.assessment import Assessment, Objective, assess, objective
 from .inference.derivatives import check_derivatives
+from .inference.discrete import DiscretePosterior, discrete_update, maximum_entropy
+from .inference.divergence import entropy, kl_divergence
 from .inference.laplace import LaplaceApproximation, laplace
+from .inference.mcmc import Chains, sample
 from .inference.newton import find_map
 from .inference.results import MapResult
+from .inference.smc import Particles, smc
+from .inference.variational import VariationalApproximation, variational
+from .inference.weight import WeightChoice, WeightPath, choose_weight, weight_path
 from .io.gathering import drop_missing, observe_field
 from .io.meshes import Domain, read_mesh
 from .io.observations import Observations, read_observations
+from .io.plots import plot
 from .io.results import save
 from .version import __version__
 
@@ -34,13 +42,16 @@ EXAMPLES = Path(__file__).parent / "examples"
 
 __all__ = [
     "EXAMPLES",
+    "Assessment",
     "Bounded",
     "CallableModel",
     "CellPrior",
+    "Chains",
     "ConvergenceError",
     "CustomLikelihood",
     "DirectModel",
     "Dirichlet",
+    "DiscretePosterior",
     "Domain",
     "EllipticPrior",
     "Functionals",
@@ -54,7 +65,9 @@ __all__ = [
     "LogNormalNoise",
     "MapResult",
     "MaternPrior",
+    "Objective",
     "Observations",
+    "Particles",
     "Points",
     "PoissonNoise",
     "Positive",
@@ -66,16 +79,31 @@ __all__ = [
     "SteadyPDE",
     "StudentTNoise",
     "TransientPDE",
+    "VariationalApproximation",
+    "WeightChoice",
+    "WeightPath",
     "__version__",
+    "assess",
     "check_derivatives",
+    "choose_weight",
+    "discrete_update",
     "drop_missing",
+    "entropy",
     "find_map",
+    "kl_divergence",
     "laplace",
+    "maximum_entropy",
+    "objective",
     "observe_field",
+    "plot",
     "read_mesh",
     "read_observations",
+    "sample",
     "save",
+    "smc",
     "transfer",
+    "variational",
+    "weight_path",
 ]
 
 parallel.prepare_job()

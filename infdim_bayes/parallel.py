@@ -48,6 +48,11 @@ def total(comm: MPI.Comm, local: Any) -> Array:
     return result
 
 
+def everywhere(comm: MPI.Comm, holds: Any) -> bool:
+    """Whether something holds on all ranks."""
+    return bool(holds) if comm.size == 1 else not total(comm, not holds)
+
+
 def global_numbers(comm: MPI.Comm, count: int) -> np.ndarray:
     """The places of this rank's `count` items, when those of all ranks are listed in rank order."""
     return sum(comm.allgather(count)[: comm.rank]) + np.arange(count)

@@ -23,7 +23,7 @@ class Progress:
             raise InputError(f"{VARIABLE} must be bar, lines or off, not {style!r}")
         self._title = title
         self._style = style if show and comm.rank == 0 else "off"
-        self._began = time.monotonic()
+        self._began = self._printed = time.monotonic()
         self._bar = None
         if self._style == "bar":
             self._bar = tqdm(total=1.0, desc=title, bar_format="{desc:8} |{bar:20}| {elapsed}{postfix}")
@@ -42,6 +42,12 @@ class Progress:
             print(
                 f"{self._title} [{time.monotonic() - self._began:.1f} s] {text}", file=sys.stderr, flush=True
             )
+
+    def count(self, done: int, total: int, text: str) -> None:
+        """Report one of many steps. A log gets the last, and one line every ten seconds."""
+        if self.is_bar or done == total or time.monotonic() > self._printed + 10:
+            self._printed = time.monotonic()
+            self.update(done / total, f"{done} of {total}, {text}")
 
     def __enter__(self) -> Self:
         return self

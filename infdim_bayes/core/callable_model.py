@@ -120,9 +120,13 @@ class _BlackBox(Forward):
             raise InputError(f"the model returned {self.size} data at one point and {len(data)} at another")
         return data
 
+    @cached_property
+    def _std(self) -> Array:
+        return np.sqrt(_whole(Block(self.space, self.prior.variances))[:, 0])
+
     def steps(self, x: Array, precision: float) -> Array:
         """Those that balance rounding against the error of a central difference."""
-        std = np.sqrt(_whole(Block(self.space, self.prior.variances))[:, 0])
+        std = self._std
         reach = np.clip(np.abs(x), std / 30, std)  # under a vague prior, x itself is the better scale
         return np.cbrt(precision * np.maximum(np.abs(x), reach) * reach**2)
 
@@ -144,9 +148,31 @@ class _BlackBox(Forward):
         terms = []
         for name, matrix in (given if self._named else {"": given}).items():
             rows = self.places[name]
-            chain = scipy.sparse.csr_array((slopes[rows], (np.arange(len(rows)), rows)), (len(rows), len(x)))
-            terms.append(_operator(matrix, (self.size, len(rows))) @ _operator(chain, chain.shape))
-        return sum(terms[1:], terms[0])
+            terms.append((_operator(matrix, (self.size, len(rows))), rows))
+        return _Chained(terms, slopes[:, None], self.size)
+
+
+@dataclass(frozen=True)
+class _Chained:
+    """The sum of matrices that each act on some rows, after a scaling of all rows. Or the transpose of that."""
+
+    terms: list[tuple[Any, np.ndarray]]
+    slopes: Array
+    size: int
+    is_transposed: bool = False
+
+    @property
+    def T(self) -> "_Chained":
+        return _Chained(self.terms, self.slopes, self.size, not self.is_transposed)
+
+    def __matmul__(self, block: Array) -> Array:
+        if not self.is_transposed:
+            images = (matrix @ (self.slopes * block)[rows] for matrix, rows in self.terms)
+            return sum(images, np.zeros((self.size, block.shape[1])))
+        result = np.zeros((len(self.slopes), block.shape[1]))
+        for matrix, rows in self.terms:
+            result[rows] = matrix.T @ block
+        return self.slopes * result
 
 
 def _whole(block: Block) -> Array:
@@ -159,7 +185,7 @@ def _shape(space: Space) -> tuple[int, ...]:
     return space.shape if isinstance(space, ArraySpace) else (space.size,)
 
 
-def _operator(matrix: Any, shape: tuple[int, int]) -> LinearOperator:
+def _operator(matrix: Any, shape: tuple[int, int]) -> Any:
     if not (isinstance(matrix, LinearOperator) or scipy.sparse.issparse(matrix)):
         matrix = np.array(matrix, dtype=np.float64)
         if matrix.ndim < 2 and 1 in shape and matrix.size == max(shape):
@@ -167,7 +193,7 @@ def _operator(matrix: Any, shape: tuple[int, int]) -> LinearOperator:
     if matrix.shape != shape:
         raise InputError(f"jacobian gave the shape {matrix.shape}, but must have {shape}: data by unknowns")
     if not isinstance(matrix, LinearOperator):
-        return scipy.sparse.linalg.aslinearoperator(matrix)
+        return matrix
 
     def by_column(action: Callable[[Array], Array]) -> Callable[[Array], Array]:
         return lambda block: np.column_stack(

@@ -61,6 +61,9 @@ class CustomLikelihood(Likelihood):
         point = _Point(self, prediction)
         return -point.power(-0.5, point.gradient[:, None])[:, 0]
 
+    def misfit(self, prediction: Array) -> float:
+        return float(_Point(self, prediction).terms.sum())
+
     def at(self, prediction: Array) -> Misfit:
         point = _Point(self, prediction)
 

@@ -1,48 +1,24 @@
 """Gaussian measures: what all of them offer, and the form in which inference sees a prior."""
 
 import copy
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import abstractmethod
 from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from scipy.special import ndtri
 
-from ..errors import Array, InputError, positive_number, whole_number
+from ..errors import Array, InputError, whole_number
 from ..linalg.blocks import Block, Space, slices
 from ..linalg.random import Key
+from .distribution import Distribution, Draws
 from .transforms import Transform
 
 
-class Draws(Sequence[Any]):
-    """Draws, or other fields, held in one array. Indexing makes a field, so all ranks must do it together."""
-
-    def __init__(self, block: Block, name: str = "draw") -> None:
-        self._block, self._name = block, name
-
-    @property
-    def array(self) -> Array:
-        """This rank's owned values, with one row for each draw."""
-        return self._block.array.T
-
-    def __len__(self) -> int:
-        return self._block.width
-
-    def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, slice):
-            return Draws(self._block[index], self._name)
-        return self._block.space.wrap(self.array[index], self._name)
-
-    def __repr__(self) -> str:
-        return f"Draws({len(self)} in {self._block.space})"
-
-
-class GaussianMeasure(ABC):
+class GaussianMeasure(Distribution):
     """The distribution of the parameter m = `transform`(x) for a Gaussian x. With no transform, m is x.
 
-    Users see m. Inference sees x, through `center`, `variances` and `fluctuations`. All ranks call the
-    methods together.
+    Users see m. Inference sees x, through `center`, `variances` and `fluctuations`.
     """
 
     def __init__(self, center: Block, transform: Transform | None = None) -> None:
@@ -81,20 +57,12 @@ class GaussianMeasure(ABC):
             raise InputError(f"{name} has values outside the range that the prior allows")
         return result
 
-    def variance(self) -> Any:
-        """The pointwise variance."""
-        return self.space.wrap(self._moments()[1], "variance")
+    def _variance(self) -> Array:
+        return self._moments()[1]
 
-    def std(self) -> Any:
-        """The pointwise standard deviation."""
-        return self.space.wrap(np.sqrt(self._moments()[1]), "std")
-
-    def quantile(self, probability: float) -> Any:
-        """The pointwise value that the parameter is below with this probability."""
-        if positive_number("probability", probability) >= 1:
-            raise InputError(f"probability must be below 1, not {probability!r}")
+    def _quantile(self, probability: float) -> Array:
         shifted = self.center + Block(self.space, ndtri(probability) * np.sqrt(self.variances))
-        return self.space.wrap(self.physical(shifted).array[:, 0], "quantile")
+        return self.physical(shifted).array[:, 0]
 
     def sample(self, count: int, *, seed: int) -> Draws:
         """Independent draws. Each depends on the seed and its place in the sequence, not on the ranks."""

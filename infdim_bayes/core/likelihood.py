@@ -54,6 +54,14 @@ class Likelihood(ABC):
     def at(self, prediction: Array) -> Misfit:
         """Raises `SolveError` for a prediction under which the data are impossible."""
 
+    def misfit(self, prediction: Array) -> float:
+        """Phi alone."""
+        return self.at(prediction).value
+
+    def tempered_log_density(self, prediction: Array, weight: float) -> float | None:
+        """Of the data, under exp(-weight Phi) normalised. None where Gaussian noise of the same variance serves."""
+        return None
+
     @abstractmethod
     def residuals(self, prediction: Array) -> Array:
         """Measured less predicted data, in units of the noise."""
@@ -130,6 +138,13 @@ class StudentTNoise(_Measured):
 
     def residuals(self, prediction: Array) -> Array:
         return (self.values - prediction) / self.scale
+
+    def tempered_log_density(self, prediction: Array, weight: float) -> float:
+        tails = weight * (self.dof + 1) - 1
+        if tails.min() <= 0:
+            return -np.inf
+        logs = betaln(tails / 2, 0.5) + np.log(self.scale * np.sqrt(self.dof))
+        return -weight * self.misfit(prediction) - float(logs.sum())
 
     def at(self, prediction: Array) -> Misfit:
         squares, dof = self.residuals(prediction) ** 2, self.dof

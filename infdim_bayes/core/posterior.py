@@ -62,6 +62,11 @@ class Posterior:
         return Evaluation(self, whitened, near)
 
 
+def require_posterior(given: Any) -> None:
+    if not isinstance(given, Posterior):
+        raise InputError(f"posterior must be a Posterior, not a {type(given).__name__}")
+
+
 class Evaluation:
     """The cost w Phi + |z|^2 / 2 at one point. Derivatives are computed when asked for, until it is closed."""
 

@@ -7,7 +7,7 @@ import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
-from ..core.gaussian import Draws
+from ..core.distribution import Draws
 from ..core.model import Linearization
 from ..errors import whole_number
 from ..linalg.blocks import Block

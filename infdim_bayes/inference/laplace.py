@@ -2,15 +2,10 @@
 
 from typing import Any, Literal
 
-import numpy as np
-
-from ..core.gaussian import GaussianMeasure
+from ..core.low_rank import Approximation, LowRank
 from ..core.posterior import Posterior
-from ..errors import Array, InputError, positive_number, whole_number
-from ..linalg.blocks import Block, slices
-from ..linalg.random import Key
+from ..errors import InputError, positive_number, whole_number
 from ..linalg.spectrum import Spectrum
-from ..parallel import global_numbers
 from ..progress import Progress
 from .curvature import misfit_spectrum
 from .newton import search
@@ -47,30 +42,19 @@ def laplace(
     with here, Progress(posterior.comm, "Laplace", progress) as report:
         spectrum = misfit_spectrum(here, hessian, tolerance=tolerance, max_rank=max_rank, progress=report)
         report.update(1.0, f"{len(spectrum.values)} eigenpairs")
-    return LaplaceApproximation(here.parameter, result, spectrum, hessian, float(tolerance))
+    return LaplaceApproximation(result, spectrum, hessian, float(tolerance))
 
 
-class LaplaceApproximation(GaussianMeasure):
-    """In whitened coordinates its precision is I + V diag(eigenvalues) V*, with V orthonormal."""
+class LaplaceApproximation(Approximation):
+    """Its change of precision is the misfit's Hessian at the MAP point."""
 
-    def __init__(
-        self, center: Block, result: MapResult, spectrum: Spectrum, hessian: str, tolerance: float
-    ) -> None:
+    def __init__(self, result: MapResult, spectrum: Spectrum, hessian: str, tolerance: float) -> None:
         self.map = result
+        self.posterior = result.posterior
         self.spectrum = spectrum
         self.hessian = hessian
         self.tolerance = tolerance
-        self._prior = result.posterior.prior
-        super().__init__(center, self._prior.transform)
-
-    @property
-    def eigenvalues(self) -> Array:
-        """Those of the misfit's Hessian against the prior's precision that were kept, in descending order."""
-        return self.spectrum.values.copy()
-
-    @property
-    def rank(self) -> int:
-        return len(self.spectrum.values)
+        super().__init__(LowRank(self.posterior.prior, result.whitened, spectrum.values, spectrum.vectors))
 
     @property
     def kl(self) -> float:
@@ -90,37 +74,7 @@ class LaplaceApproximation(GaussianMeasure):
     @property
     def log_evidence(self) -> float:
         """`log_normalizer` with the likelihood's own constant, so that models and noises can be compared."""
-        posterior = self.map.posterior
-        return self.log_normalizer + posterior.weight * posterior.likelihood.log_constant
-
-    def fluctuations(self, key: Key, numbers: range) -> Block:
-        noise = self._prior.white_noise(key, numbers)
-        return self._prior.root(noise - self._prior.mass(self._excess(noise)))
-
-    def _excess(self, duals: Block) -> Block:
-        """V (I - (I + eigenvalues)^-1/2) V': what the data take away from the prior's square root."""
-        vectors, values = self.spectrum.vectors, self.spectrum.values
-        return vectors @ ((1 - (1 + values) ** -0.5)[:, None] * vectors.pair(duals))
-
-    def _compute_variances(self) -> Array:
-        vectors, values = self.spectrum.vectors, self.spectrum.values
-        variances = self._prior.variances.copy()
-        for part in slices(self.rank):
-            variances -= self._prior.shift(vectors[part]).array ** 2 @ (values[part] / (1 + values[part]))
-        self._recompute(variances, np.flatnonzero(variances < 1e-6 * self._prior.variances))
-        return variances
-
-    def _recompute(self, variances: Array, rows: np.ndarray) -> None:
-        """Where the subtraction cancelled, use the squared length of that row of the square root."""
-        comm, prior = self.space.comm, self._prior
-        numbers = global_numbers(comm, len(rows))
-        for part in slices(comm.allreduce(len(rows))):
-            mine = (part.start <= numbers) & (numbers < part.stop)
-            units = self.space.zeros(part.stop - part.start, dual=True)
-            units.array[rows[mine], numbers[mine] - part.start] = 1.0
-            roots = prior.root_transpose(units)
-            roots = roots - self._excess(prior.mass(roots))
-            variances[rows[mine]] = roots.pair_columns(prior.mass(roots))[numbers[mine] - part.start]
+        return self.log_normalizer + self.posterior.weight * self.posterior.likelihood.log_constant
 
     def summary(self) -> dict[str, Any]:
         """The numbers that describe this result."""

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ..core.posterior import Curvature, Evaluation, Posterior
-from ..errors import ConvergenceError, InputError, SolveError, positive_number, whole_number
+from ..core.posterior import Curvature, Evaluation, Posterior, require_posterior
+from ..errors import ConvergenceError, SolveError, positive_number, whole_number
 from ..linalg.blocks import Block
 from ..linalg.cg import Outcome, Preconditioner, conjugate_gradients
 from ..linalg.random import Key
@@ -52,9 +52,8 @@ def find_map(
 def search(
     posterior: Posterior, start: Any, rtol: float, max_iterations: int, progress: bool
 ) -> tuple[MapResult, Evaluation]:
-    """The result, and the open evaluation at its point."""
-    if not isinstance(posterior, Posterior):
-        raise InputError(f"the first argument must be a Posterior, not a {type(posterior).__name__}")
+    """The result, and the open evaluation at its point. A `Block` as the start is a cold, whitened one."""
+    require_posterior(posterior)
     rtol = positive_number("rtol", rtol)
     whole_number("max_iterations", max_iterations)
     with Progress(posterior.comm, "MAP", progress) as report:
@@ -91,7 +90,7 @@ class _Newton:
         self.rtol, self.distance = rtol, 100 * np.sqrt(rtol)
         self.target = min(rtol * self.reference, self.distance)
         self.preconditioner = Preconditioner.of(factor, self.prior.mass)
-        self.share = self._balanced_share() if start is None else 1.0
+        self.share = self._balanced_share() if start is None or isinstance(start, Block) else 1.0
         self.is_near = factor.width > 0
         self.is_quadratic = self.is_curved = False
         self.history: list[Iterate] = []

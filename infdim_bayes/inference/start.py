@@ -1,13 +1,16 @@
 """Warm starts: a first guess and a preconditioner from an earlier result."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
-from ..core.gaussian import GaussianMeasure
+from ..core.distribution import Distribution
+from ..core.gaussian import Prior
+from ..core.low_rank import Approximation, LowRank
 from ..core.posterior import Posterior
-from ..errors import SolveError
+from ..errors import InputError, SolveError
 from ..linalg.blocks import Block
 from ..linalg.spectrum import Spectrum
 from ..progress import Progress
@@ -31,24 +34,40 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
     more under the finer mesh's prior than the field that they approximate.
     """
     prior, space = posterior.prior, posterior.prior.space
-    earlier = earlier_map(start)
-    if earlier is None:
-        field = start.mean if isinstance(start, GaussianMeasure) else start
-        return prior.whiten(prior.coordinate(space.unwrap(field, "start"), "start")), space.zeros(0)
+    if isinstance(start, Block):
+        return start, space.zeros(0)
+    old = getattr(start, "posterior", None)
+    if not isinstance(old, Posterior):
+        return _whiten(prior, start.mean if isinstance(start, Distribution) else start), space.zeros(0)
 
-    old_prior = earlier.posterior.prior
-    carry = space.transfer_from(old_prior.space)
-    if old_prior.space == space and old_prior != prior:
-        point = carry(old_prior.physical(old_prior.center + old_prior.shift(earlier.whitened)))
+    earlier = _as_gaussian(start, space.size)
+    carry = space.transfer_from(old.prior.space)
+    if old.prior.space == space and old.prior != prior:
+        point = carry(old.prior.physical(old.prior.center + old.prior.shift(earlier.mean)))
         return prior.whiten(prior.coordinate(point, "start")), space.zeros(0)
-    spectrum = getattr(start, "spectrum", None)
-    if spectrum is None and 3 * old_prior.space.size <= space.size:
-        spectrum = _coarse_spectrum(earlier)
-    if spectrum is None:
-        return carry(earlier.whitened), space.zeros(0)
-    values = spectrum.values * posterior.weight / earlier.posterior.weight
+    values = earlier.values * posterior.weight / old.weight
     count = int(np.sum(values > SMALLEST))
-    return carry(earlier.whitened), carry(spectrum.vectors[:count] * np.sqrt(values[:count]))
+    if not count:
+        return carry(earlier.mean), space.zeros(0)
+    return carry(earlier.mean), carry(earlier.vectors[:count] * np.sqrt(values[:count]))
+
+
+def _whiten(prior: Prior, field: Any) -> Block:
+    return prior.whiten(prior.coordinate(prior.space.unwrap(field, "start"), "start"))
+
+
+def _as_gaussian(result: Any, new_size: int) -> LowRank:
+    """Where an earlier result is, with its curvature if that is known or worth finding."""
+    if isinstance(result, Approximation):
+        return result.gaussian
+    prior = result.posterior.prior
+    if isinstance(result, Distribution):
+        return replace(LowRank.of_prior(prior), mean=_whiten(prior, result.mean))
+    if not isinstance(result, MapResult):
+        raise InputError(f"start must be a field or a result that holds one, not a {type(result).__name__}")
+    if 3 * prior.space.size <= new_size and (spectrum := _coarse_spectrum(result)):
+        return LowRank(prior, result.whitened, spectrum.values, spectrum.vectors)
+    return replace(LowRank.of_prior(prior), mean=result.whitened)
 
 
 def _coarse_spectrum(earlier: MapResult) -> Spectrum | None:

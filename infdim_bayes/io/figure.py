@@ -11,21 +11,24 @@ from ..errors import Array
 from ..fem.locate import padded
 from ..fem.sensors import Points
 from ..inference.results import MapResult
+from ..inference.start import earlier_map
 from .surfaces import Patches
+from .views import Parts
 
 COLOURS = {"std": "magma"}
 TITLES = {"mean": "Mean", "std": "Standard deviation", "map": "MAP point"}
 
 
-def overview(parts: dict[str, dict[str, Any]], fit: MapResult | None, eigenvalues: Array | None) -> Figure:
-    """Each part's `Patches` or arrays, then the spectrum or else the convergence, then the fit to the data."""
+def overview(parts: Parts, result: Any) -> Figure:
+    """Each part's `Patches` or arrays. With a MAP point, also the spectrum or else the convergence, and the fit."""
+    fit, eigenvalues = earlier_map(result), getattr(result, "eigenvalues", None)
     is_field = {name: isinstance(next(iter(part.values())), Patches) for name, part in parts.items()}
     count = sum(len(part) if is_field[name] else 1 for name, part in parts.items()) + (2 if fit else 0)
     columns = count if count <= 3 else 2
     rows = -(-count // columns)
     figure = Figure(figsize=(5.6 * columns, 4.2 * rows), layout="constrained")
     slots = ((rows, columns, index) for index in range(1, count + 1))
-    sensors = _sensor_points(fit.posterior.model) if fit else None
+    sensors = _sensor_points(result.posterior.model) if hasattr(result, "posterior") else None
     for name in sorted(parts, key=lambda name: not is_field[name]):
         label = f"{name}: " if name else ""
         if not is_field[name]:

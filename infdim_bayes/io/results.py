@@ -16,24 +16,19 @@ import numpy as np
 from dolfinx import fem
 from mpi4py import MPI
 
-from ..core.gaussian import GaussianMeasure
 from ..errors import InputError
-from ..inference.results import MapResult
-from ..inference.start import earlier_map
+from ..inference.mcmc import Chains
 from ..parallel import on_root, together
 from ..version import __version__
 from .files import FilePath
-from .surfaces import patches
+from .views import Parts, communicator, parts_of, shown
 
 SUMMARY = "summary.json"
 OWNER = "infdim_bayes"
 
-type Parts = dict[str, dict[str, Any]]
-"""For each part of the parameter, its mean and the like. A parameter without parts has the one part ""."""
-
 
 def save(folder: FilePath, result: Any, *, numbers: Mapping[str, Any] | None = None) -> None:
-    """Write `fields.pvd`, `summary.json` and `overview.png` for a MAP result, an approximation or a prior.
+    """Write `fields.pvd`, `summary.json` and `overview.png` for a result or a prior.
 
     `numbers` of your own, such as a cross-validated error, join those in the summary.
 
@@ -42,8 +37,7 @@ def save(folder: FilePath, result: Any, *, numbers: Mapping[str, Any] | None = N
     """
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"save takes a folder and then a result, but got a {type(folder).__name__} first")
-    parts, fit = _parts(result), earlier_map(result)
-    comm = fit.posterior.comm if fit else result.space.comm
+    parts, comm = parts_of(result, "save"), communicator(result)
     fields = {
         name: part for name, part in parts.items() if isinstance(next(iter(part.values())), fem.Function)
     }
@@ -54,32 +48,10 @@ def save(folder: FilePath, result: Any, *, numbers: Mapping[str, Any] | None = N
     try:
         for index, (name, part) in enumerate(fields.items()):
             _write_fields(comm, draft / _file_name(name, index), list(part.values()))
-        shown = {
-            name: {
-                key: patches(value) if name in fields else value
-                for key, value in part.items()
-                if key != "variance"
-            }
-            for name, part in parts.items()
-        }
-        on_root(comm, lambda: _finish(draft, target, result, shown, summary))
+        drawn = shown(parts)
+        on_root(comm, lambda: _finish(draft, target, result, drawn, summary))
     finally:
         on_root(comm, lambda: shutil.rmtree(draft, ignore_errors=True))
-
-
-def _parts(result: Any) -> Parts:
-    if isinstance(result, MapResult):
-        values = {"map": result.point}
-    elif isinstance(result, GaussianMeasure):
-        values = {"mean": result.mean, "std": result.std(), "variance": result.variance()}
-    else:
-        raise InputError(
-            f"save takes a MAP result, an approximation or a prior, not a {type(result).__name__}"
-        )
-    first = next(iter(values.values()))
-    if not isinstance(first, dict):
-        return {"": values}
-    return {name: {key: value[name] for key, value in values.items()} for name in first}
 
 
 def _summary(result: Any, arrays: Parts, numbers: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,14 +101,15 @@ def _write_fields(comm: MPI.Comm, path: Path, fields: list[fem.Function]) -> Non
     comm.Barrier()
 
 
-def _finish(draft: Path, target: Path, result: Any, shown: Parts, summary: dict[str, Any]) -> None:
+def _finish(draft: Path, target: Path, result: Any, drawn: Parts, summary: dict[str, Any]) -> None:
     """Add the picture and the summary to the draft, and move it all into place."""
-    from .figure import overview  # Matplotlib takes as long to import as all the rest
+    from . import curves, figure  # Matplotlib takes as long to import as all the rest
 
     for piece in draft.iterdir():
         _require_complete(piece)
-    figure = overview(shown, earlier_map(result), getattr(result, "eigenvalues", None))
-    figure.savefig(draft / "overview.png", dpi=110)
+    figure.overview(drawn, result).savefig(draft / "overview.png", dpi=110)
+    if isinstance(result, Chains):
+        curves.traces(result).savefig(draft / "traces.png", dpi=110)
     files = sorted(path.name for path in draft.iterdir())
     (draft / SUMMARY).write_text(json.dumps(summary | {"files": files}, indent=2) + "\n")
 

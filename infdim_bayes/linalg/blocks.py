@@ -8,7 +8,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ..errors import Array, InputError
-from ..parallel import total
+from ..parallel import everywhere, total
 
 SLICE_WIDTH = 32
 """Columns worked on at once. Wider slices take more memory, and triangular solves gain no more speed."""
@@ -94,7 +94,7 @@ class Block:
         return total(self.space.comm, products)
 
     def is_finite(self) -> bool:
-        return self.space.comm.allreduce(bool(np.isfinite(self.array).all()), MPI.LAND)
+        return everywhere(self.space.comm, np.isfinite(self.array).all())
 
     def __getitem__(self, columns: Any) -> "Block":
         return self.like(self.array[:, columns])

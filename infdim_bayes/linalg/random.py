@@ -1,6 +1,7 @@
 """Counter-based random numbers: each is a function of a key and a label, whichever rank asks for it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -35,15 +36,25 @@ class Key:
         """The child stream with this index."""
         return Key(self.seed, (*self.path, index))
 
+    def generator(self) -> np.random.Generator:
+        """For numbers that are the same on every rank."""
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=self.path))
+
     def normal(self, labels: Labels) -> Array:
         """One standard normal number for each label. Different labels give independent numbers."""
-        first, second = np.random.SeedSequence(self.seed, spawn_key=self.path).generate_state(2, np.uint64)
-        bits = scramble(scramble(labels ^ first) ^ second) >> np.uint64(12)
-        return ndtri((bits + 0.5) * 2.0**-52)
+        return _normal(self._words()[None], labels.reshape(-1)).reshape(labels.shape)
 
     def normal_block(self, space: Space, labels: Labels, numbers: range) -> Block:
         """Dual vectors with independent standard normal rows, one from each numbered child stream."""
-        block = space.zeros(len(numbers), dual=True)
-        for column, number in enumerate(numbers):
-            block.array[:, column] = self.at(number).normal(labels)
-        return block
+        words = np.array([self.at(number)._words() for number in numbers], dtype=np.uint64).reshape(-1, 2)
+        return Block(space, _normal(words, labels).T, dual=True)
+
+    def _words(self) -> Labels:
+        words: Any = np.random.SeedSequence(self.seed, spawn_key=self.path).generate_state(2, np.uint64)
+        return words
+
+
+def _normal(words: Labels, labels: Labels) -> Array:
+    """One row for each pair of words."""
+    bits = scramble(scramble(labels ^ words[:, :1]) ^ words[:, 1:]) >> np.uint64(12)
+    return ndtri((bits + 0.5) * 2.0**-52)

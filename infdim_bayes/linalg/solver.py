@@ -68,6 +68,7 @@ class Solver:
         self._probe = Key(self._comm.rank).normal(np.arange(matrix.rows.local_size, dtype=np.uint64))
         self._ksp: PETSc.KSP | None = None
         self._method: Options = {}
+        self._proven: list[Options] = []  # one extreme matrix must not leave us with a slower method
         self._twin: Solver | None = None
         self._symmetric = False
         self._norm = 0.0
@@ -102,11 +103,13 @@ class Solver:
         if not (np.isfinite(self._norm) and np.isfinite(self.matrix.mat.norm(PETSc.NormType.FROBENIUS))):
             raise SolveError(f"{self._name} has entries that are not finite")
         methods = self._methods()
-        if self._ksp is not None and self._method in methods:
+        if self._ksp is not None and self._method in methods and methods[0] not in self._proven:
             methods = methods[methods.index(self._method) :]
         self.counts.factorizations += 1
         if not any(self._set_up(method) for method in methods):
             raise self._singular("its factorisation failed")
+        if self._method not in self._proven:
+            self._proven.append(self._method)
 
     def solve(self, loads: Block, *, transpose: bool = False) -> Block:
         """The primal solutions for dual `loads`."""

@@ -36,6 +36,13 @@ def gram(block: Block, mass: Operator) -> Array:
     return np.tril(matrix) + np.tril(matrix, -1).T
 
 
+def principal_axes(block: Block, mass: Operator, floor: float) -> tuple[Block, Array]:
+    """Orthonormal axes of the columns' span, and the columns' sums of squares along them, if above `floor`."""
+    squares, rotation = shared_eigh(block.space.comm, gram(block, mass))
+    kept = squares > max(floor, 1e-10 * squares.max(initial=0.0))
+    return block @ (rotation[:, kept] / np.sqrt(squares[kept])), squares[kept]
+
+
 def factored_spectrum(factor: Block, mass: Operator, tolerance: float, max_rank: int | None) -> Spectrum:
     """The complete spectrum of H = F F*, for F with few columns."""
     comm = factor.space.comm

@@ -1,0 +1,102 @@
+"""What every distribution of the parameter offers, and those that are known through their draws."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import Array, InputError, positive_number
+from ..linalg.blocks import Block, Space
+
+
+class Draws(Sequence[Any]):
+    """Draws, or other fields, held in one array. Indexing makes a field, so all ranks must do it together."""
+
+    def __init__(self, block: Block, name: str = "draw") -> None:
+        self._block, self._name = block, name
+
+    @property
+    def array(self) -> Array:
+        """This rank's owned values, with one row for each draw."""
+        return self._block.array.T
+
+    def __len__(self) -> int:
+        return self._block.width
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return Draws(self._block[index], self._name)
+        return self._block.space.wrap(self.array[index], self._name)
+
+    def __repr__(self) -> str:
+        return f"Draws({len(self)} in {self._block.space})"
+
+
+class Distribution(ABC):
+    """All ranks call the methods together."""
+
+    space: Space
+    mean: Any
+
+    @abstractmethod
+    def _variance(self) -> Array:
+        """This rank's rows, as for `_quantile`."""
+
+    @abstractmethod
+    def _quantile(self, probability: float) -> Array: ...
+
+    def variance(self) -> Any:
+        """The pointwise variance."""
+        return self.space.wrap(self._variance(), "variance")
+
+    def std(self) -> Any:
+        """The pointwise standard deviation."""
+        return self.space.wrap(np.sqrt(self._variance()), "std")
+
+    def quantile(self, probability: float) -> Any:
+        """The pointwise value that the parameter is below with this probability."""
+        if positive_number("probability", probability) >= 1:
+            raise InputError(f"probability must be below 1, not {probability!r}")
+        return self.space.wrap(self._quantile(probability), "quantile")
+
+
+@dataclass(frozen=True)
+class Moments:
+    """The running mean of each row, and the sum of the squares about it."""
+
+    weight: float
+    mean: Array
+    squares: Array
+
+    @staticmethod
+    def none(rows: int) -> "Moments":
+        return Moments(0.0, np.zeros(rows), np.zeros(rows))
+
+    def added(self, columns: Array, weights: Array) -> "Moments":
+        total = self.weight + weights.sum()
+        before = columns - self.mean[:, None]
+        mean = self.mean + before @ weights / total
+        squares = self.squares + self.weight * (mean - self.mean) ** 2
+        return Moments(total, mean, squares + (columns - mean[:, None]) ** 2 @ weights)
+
+
+class Empirical(Distribution):
+    """The `moments` are those of all draws. `draws` are those that were kept, and their `weights` sum to 1."""
+
+    def __init__(self, moments: Moments, kept: Block, weights: Array) -> None:
+        self.space, self._moments = kept.space, moments
+        self.mean = self.space.wrap(moments.mean, "mean")
+        self.draws = Draws(kept)
+        self.weights = weights / weights.sum()
+
+    def _variance(self) -> Array:
+        return self._moments.squares / self._moments.weight
+
+    def _quantile(self, probability: float) -> Array:
+        if not len(self.draws):
+            raise InputError("a quantile needs draws, and none were kept")
+        if not self.space.local_size:
+            return np.empty(0)
+        return np.quantile(self.draws.array, probability, axis=0, weights=self.weights, method="inverted_cdf")

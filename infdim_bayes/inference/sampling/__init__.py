@@ -1,0 +1,1 @@
+"""Monte Carlo in function space: the parts of the samplers."""

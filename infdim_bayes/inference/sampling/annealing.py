@@ -1,0 +1,207 @@
+"""Sequential Monte Carlo along the geometric path from a mixture of Gaussians to the posterior."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import logsumexp, ndtr, stdtrit
+
+from ...errors import Array, SolveError
+from ...linalg.random import Key
+from ...progress import Progress
+from .cloud import Cloud, Evaluator
+from .kernels import Method, Target
+from .mixture import Mixture
+from .tuning import Kernel, affordable_points, widened
+
+KEPT_SHARE = 0.85
+"""Of the effective sample size, by one level's reweighting."""
+CLOSE = 0.3
+"""In the last level, no log weight rises by more above the average."""
+MOST_LEVELS = 2000
+MOST_STEPS = 24
+"""In one trajectory."""
+MEMORY = 0.4
+"""What the moves of a level should leave of the correlation."""
+PATIENCE = {"hmc": 40, "mala": 50, "pcn": 100}
+"""The evaluations for each particle that a level may spend on that."""
+
+
+@dataclass(frozen=True)
+class Level:
+    """One stage of the annealing."""
+
+    share: float  # of the way to the posterior
+    log_normalizer: float
+    moves: int
+    acceptance: float
+    memory: float  # the rank correlation of the log weights' rate, before and after the moves
+
+
+class Annealing:
+    """Weighted particles of posterior^share origin^(1 - share), and the logarithm of its normaliser.
+
+    Each half of the particles is moved by a kernel that is fitted to the other half: one that is fitted to
+    the very points that it moves does not leave their distribution as it is.
+    """
+
+    def __init__(self, evaluate: Evaluator, origin: Mixture, count: int, method: Method, key: Key) -> None:
+        self._evaluate, self._origin, self._key, self._method = evaluate, origin, key, method
+        if method != "pcn":
+            self._origin = origin = widened(evaluate, origin, key.at(3))
+        self.cloud = evaluate(origin.draw(key.at(0), count), slopes=False)
+        self.log_weights = np.full(count, -np.log(count))
+        self.share = self.log_normalizer = 0.0
+        self.levels: list[Level] = []
+        self.divergences = 0
+        self._halves = [slice(count // 2), slice(count // 2, count)]
+        self._kernels = [Kernel.untuned(method, origin, 1)] * 2
+        self._recent: list[tuple[Cloud, Array, Array]] = []
+        self._ancestors = np.arange(count)
+        self._settled = np.zeros(2)
+        self._moves, self._planned = 0, 1 if method == "hmc" else 10
+
+    @property
+    def weights(self) -> Array:
+        return np.exp(self.log_weights)
+
+    @property
+    def error(self) -> float:
+        """The standard error of `log_normalizer`, from how unevenly the first particles' heirs share the weight.
+
+        Once few families are left that is too hopeful. The sum over the stretches between resamplings is too
+        hopeful if the moves mix badly. The larger of the two serves, with Student's allowance for its own noise.
+        """
+        count = len(self._ancestors)
+        families = _unevenness(np.bincount(self._ancestors, self.weights, count))
+        variance, fourth = max(families, self._settled + _unevenness(self.weights), key=lambda sums: sums[0])
+        freedom = min(3 * variance**2 / fourth, count - 1) if fourth else count - 1
+        return float(np.sqrt(variance) * stdtrit(freedom, ndtr(2.0)) / 2)
+
+    def faults(self) -> list[str]:
+        """Reasons to distrust the result and its error."""
+        stuck = sum(level.memory > 0.9 for level in self.levels)
+        faults = [f"the particles hardly mixed at {stuck} of {len(self.levels)} levels"]
+        faults = faults if stuck > len(self.levels) / 4 else []
+        return faults + ([f"log Z has an error of {self.error:.2g} at least"] if self.error > 0.7 else [])
+
+    def _excess(self) -> Array:
+        """Minus the rate at which the log weights change with the share."""
+        return self.cloud.misfits + self._origin.log_density(self.cloud.points)
+
+    def run(self, report: Progress) -> None:
+        """Anneal until the weights are those of the posterior."""
+        if self._increment() < 1:
+            self._find_slopes()
+        while self.share < 1:
+            if len(self.levels) >= MOST_LEVELS:
+                raise SolveError(f"{MOST_LEVELS} levels of annealing went only {self.share:.2g} of the way")
+            increment = self._increment()
+            logs = self.log_weights - increment * self._excess()
+            self.log_normalizer += (gain := float(logsumexp(logs)))
+            self.log_weights = logs - gain
+            self.share = 1.0 if increment == 1 - self.share else self.share + increment
+            moved = self.mix() if self.share < 1 else (0, 1.0, 0.0)
+            self.levels.append(Level(self.share, self.log_normalizer, *moved))
+            report.update(self._done(), f"level {len(self.levels)}: {self.share:.3g} of the way")
+
+    def _done(self) -> float:
+        first = min(self.levels[0].share, 0.5)
+        return float(np.log(self.share / first) / -np.log(first)) * 0.7 + 0.3 * self.share
+
+    def _find_slopes(self) -> None:
+        if self._method != "pcn" and self.cloud.slopes is None:
+            self.cloud = self._evaluate(self.cloud.points, slopes=True)
+
+    def _increment(self) -> float:
+        """The next step of the share.
+
+        Where the origin is narrower than the posterior, the weights of a step over half of what is left have
+        infinite variance, which no sample shows. So the end is approached geometrically.
+        """
+        excess, left = self._excess(), 1 - self.share
+        is_alive = np.isfinite(excess) & np.isfinite(self.log_weights)
+        if is_alive.sum() < min(8, len(excess) // 2):
+            raise SolveError(
+                f"the model fails at {len(excess) - is_alive.sum()} of {len(excess)} particles, so there are too "
+                f"few to go on with; use more, or another start. The last failure: {self._evaluate.last_failure}"
+            )
+        excess, weights = excess[is_alive] - excess[is_alive].min(), self.weights[is_alive]
+        weights = weights / weights.sum()
+        if left * max(weights @ excess, np.sqrt(weights @ (excess - weights @ excess) ** 2)) < CLOSE:
+            return left
+        is_prior = not any(len(each.values) for each in self._origin.components)
+        step = left if is_prior else 0.3 * left
+        while step > 1e-200:
+            factors = np.exp(-step * excess)
+            if (weights @ factors) ** 2 >= KEPT_SHARE * (weights @ factors**2) > 0:
+                break
+            step *= 0.9
+        return step
+
+    def mix(self) -> tuple[int, float, float]:
+        """Move the particles, and give the rest of a `Level`.
+
+        The number of moves comes from the level before. To move on until these very particles have forgotten
+        their weights' rate would be to wait until the rare heavy ones are light, and would bias Z.
+        """
+        self._find_slopes()
+        self.log_weights = np.where(np.isfinite(self.cloud.misfits), self.log_weights, -np.inf)
+        key = self._key.at(1).at(self._moves)
+        if np.sum(self.weights**2) > 2 / self.cloud.width or not np.isfinite(self.log_weights).all():
+            self._resample(key.at(0))
+        if self._method != "pcn":
+            self._refit(key.at(1))
+        before, spent, rates, moves = self._excess(), 0.0, [], self._planned
+        for _ in range(moves):
+            key, results = self._key.at(2).at(self._moves), []
+            for index, (half, kernel) in enumerate(zip(self._halves, self._kernels, strict=True)):
+                target = Target(kernel.reference, self._origin, self.share)
+                results.append(
+                    kernel.step(self._evaluate, target, self.cloud[half], key.at(index), MOST_STEPS)
+                )
+            self._kernels = [
+                each.tuned(result, 1.5) for each, result in zip(self._kernels, results, strict=True)
+            ]
+            self.cloud = Cloud.join([result.cloud for result in results])
+            self._moves += 1
+            self.divergences += sum(int(result.diverged.sum()) for result in results)
+            spent += float(np.mean([result.steps.mean() for result in results]))
+            rates += [result.acceptance.mean() for result in results]
+        memory = _rank_correlation(before, self._excess()) if np.ptp(before) > 1e-3 else 0.0
+        needed = moves * np.log(MEMORY) / np.log(np.clip(memory, 0.01, 0.99))
+        self._planned = max(round(min(needed, 4 * moves, moves * PATIENCE[self._method] / spent)), 1)
+        return moves, float(np.mean(rates)), memory
+
+    def _resample(self, key: Key) -> None:
+        """Systematically, which keeps the order, so that few families span both halves."""
+        count, sums = self.cloud.width, np.cumsum(self.weights)
+        self._settled = self._settled + _unevenness(self.weights / sums[-1])
+        chosen = np.searchsorted(
+            sums / sums[-1], (np.arange(1, count + 1) - key.generator().random()) / count
+        )
+        self.cloud, self._ancestors = self.cloud[chosen], self._ancestors[chosen]
+        self.log_weights = np.full(count, -np.log(count))
+
+    def _refit(self, key: Key) -> None:
+        """From the last few clouds, thinned by their weights for the present share."""
+        most = affordable_points(self.cloud.points)
+        record = (self.cloud, self.log_weights + self.share * self._excess(), self._excess())
+        self._recent = [record, *self._recent][: np.clip(2 * most // self.cloud.width, 1, 4)]
+        for index, other in enumerate(reversed(self._halves)):
+            kernel, generator, clouds = self._kernels[index], key.at(index).at(0).generator(), []
+            for cloud, logs, excess in self._recent:
+                logs = (logs - self.share * excess)[other]
+                odds = 2 * len(logs) * np.exp(logs - logsumexp(logs))
+                clouds.append(cloud[other][generator.random(len(logs)) < odds])
+            target = Target(kernel.reference, self._origin, self.share)
+            self._kernels[index] = kernel.refitted(target, Cloud.join(clouds)[:most], key.at(index).at(1))[0]
+
+
+def _unevenness(weights: Array) -> Array:
+    """The sums of the second and the fourth powers of the deviations."""
+    return np.sum((weights - 1 / len(weights)) ** np.array([[2], [4]]), axis=1)
+
+
+def _rank_correlation(first: Array, second: Array) -> float:
+    ranks = [np.argsort(np.argsort(each, kind="stable")) for each in (first, second)]
+    return float(np.corrcoef(np.array(ranks, dtype=float))[0, 1])

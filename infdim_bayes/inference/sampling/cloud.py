@@ -1,0 +1,87 @@
+"""Many points at once, with the misfit at each. A point is as in `core.low_rank`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...core.posterior import Posterior
+from ...errors import Array, SolveError
+from ...linalg.blocks import Block
+
+
+@dataclass(frozen=True, eq=False)
+class Cloud:
+    """One column for each chain or particle."""
+
+    points: Block
+    parameters: Block  # x
+    misfits: Array  # weight Phi, and infinite where the model failed
+    slopes: Block | None  # of the misfits in the points, if they were asked for
+
+    @property
+    def width(self) -> int:
+        return len(self.misfits)
+
+    def __getitem__(self, columns: Any) -> "Cloud":
+        slopes = None if self.slopes is None else self.slopes[columns]
+        return Cloud(self.points[columns], self.parameters[columns], self.misfits[columns], slopes)
+
+    @staticmethod
+    def join(clouds: Sequence["Cloud"]) -> "Cloud":
+        slopes = [cloud.slopes for cloud in clouds if cloud.slopes is not None]
+        return Cloud(
+            Block.join([cloud.points for cloud in clouds]),
+            Block.join([cloud.parameters for cloud in clouds]),
+            np.concatenate([cloud.misfits for cloud in clouds]),
+            Block.join(slopes) if len(slopes) == len(clouds) else None,
+        )
+
+    def replaced(self, columns: np.ndarray, new: "Cloud") -> "Cloud":
+        """A copy with `new` in these columns."""
+        order = np.arange(self.width)
+        order[columns] = self.width + np.arange(new.width)
+        return Cloud.join([self, new])[order]
+
+
+class Evaluator:
+    """Runs the model on clouds, and counts.
+
+    Every solve starts as that of `model(m)` does, so the misfit does not depend on the way to a point.
+    """
+
+    def __init__(self, posterior: Posterior) -> None:
+        self.posterior = posterior
+        self.evaluations = self.gradients = self.failures = 0
+        self.last_failure = ""
+
+    def __call__(self, points: Block, *, slopes: bool) -> Cloud:
+        prior = self.posterior.prior
+        parameters = prior.center + prior.root(points)
+        misfits = np.full(points.width, np.inf)
+        gradients = prior.space.zeros(points.width * slopes, dual=True)
+        for column in range(points.width):
+            try:
+                with np.errstate(all="ignore"):
+                    misfits[column], gradient = self._misfit(parameters[column], slopes)
+                if gradient is not None:
+                    gradients.array[:, [column]] = gradient.array
+            except SolveError as error:
+                self.failures += 1
+                self.last_failure = str(error)
+        self.evaluations += points.width
+        self.gradients += gradients.width
+        return Cloud(points, parameters, misfits, prior.root_transpose(gradients) if slopes else None)
+
+    def _misfit(self, parameter: Block, slopes: bool) -> tuple[float, Block | None]:
+        likelihood, weight = self.posterior.likelihood, self.posterior.weight
+        with self.posterior.forward.at(parameter) as here:
+            phi = likelihood.at(here.value) if slopes else None
+            misfit = weight * (phi.value if phi else likelihood.misfit(here.value))
+            if not abs(misfit) < 1e100:
+                raise SolveError("the misfit of the model's prediction is not finite")
+            gradient = here.pull_back(weight * phi.gradient).gradient if phi else None
+        if gradient is not None and not (gradient * 1e200).is_finite():  # its squares will be summed
+            raise SolveError("the gradient of the misfit is not finite")
+        return misfit, gradient

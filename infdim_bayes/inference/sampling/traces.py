@@ -1,0 +1,93 @@
+"""The numbers that are noted at every draw of a chain, and ArviZ's diagnostics of them."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ...core.low_rank import LowRank
+from ...errors import Array, InputError, finite_array
+from ...linalg.blocks import Block
+from ...linalg.random import Key
+from ...linalg.spaces import ArraySpace, ProductSpace
+from ...parallel import require_same
+from .cloud import Cloud
+
+type Record = Mapping[str, Callable[[Any], Any]]
+
+LARGEST_ARRAY = 256
+"""A part of the parameter with more entries is traced as a field is."""
+PROBES = 4
+
+
+class Tracer:
+    """Notes the misfit, small arrays whole, a few numbers that stand for each field, and what the user asks for.
+
+    Averages with random weights are ruled by the directions that the data leave uncertain. Those that the
+    data inform most are traced too.
+    """
+
+    def __init__(self, gaussian: LowRank, record: Record | None) -> None:
+        self._prior, space = gaussian.prior, gaussian.prior.space
+        parts = space.parts if isinstance(space, ProductSpace) else {"m": space}
+        self._arrays = [
+            name
+            for name, part in parts.items()
+            if isinstance(part, ArraySpace) and part.size <= LARGEST_ARRAY
+        ]
+        self._has_fields = len(self._arrays) < len(parts)
+        self._probes = self._prior.white_noise(Key(0, (4,)), range(PROBES))
+        self._informed = gaussian.vectors[:PROBES]
+        if not isinstance(record, Mapping | None) or not all(
+            isinstance(name, str) and callable(function) for name, function in (record or {}).items()
+        ):
+            raise InputError("record must be a dict from names to functions of the parameter, such as models")
+        self._record = dict(record or {})
+        if taken := sorted(
+            self._record.keys() & {"chain", "draw", "misfit", "averages", "informed", *self._arrays}
+        ):
+            raise InputError(f"record has the names {taken}, which are in use; choose others")
+        self._shapes: dict[str, tuple[int, ...]] = {}
+
+    def __call__(self, cloud: Cloud, physical: Block) -> dict[str, Array]:
+        """Each has one row for each chain."""
+        space = physical.space
+        blocks = space.split(physical) if isinstance(space, ProductSpace) else {"m": physical}
+        notes = {"misfit": cloud.misfits}
+        if self._has_fields:
+            notes["averages"] = (cloud.parameters - self._prior.center).pair(self._probes)
+            if self._informed.width:
+                notes["informed"] = cloud.points.pair(self._informed)
+        for name in self._arrays:
+            label = f"m_{name}" if name in (*notes, "chain", "draw") else name
+            notes[label] = np.array([blocks[name].space.wrap(row, name) for row in blocks[name].array.T])
+        for name, function in self._record.items():
+            notes[name] = np.array(
+                [self._recorded(name, function(space.wrap(row, "m"))) for row in physical.array.T]
+            )
+            require_same(space.comm, f"what record[{name!r}] gives", notes[name])
+        return notes
+
+    def _recorded(self, name: str, value: Any) -> Array:
+        array = finite_array(f"what record[{name!r}] gives", value)
+        if self._shapes.setdefault(name, array.shape) != array.shape:
+            raise InputError(f"record[{name!r}] gave the shapes {self._shapes[name]} and {array.shape}")
+        return array
+
+
+def diagnose(trace: Array) -> tuple[Array, Array]:
+    """Rank-normalised split R-hat, and the bulk effective sample size, of an array of chains by draws.
+
+    They are NaN for too few draws, and for a number that never changed.
+    """
+    from arviz_stats.base import array_stats  # slower to import than all the rest
+
+    chains, draws, *shape = trace.shape
+    if draws < 8:
+        return np.full(shape, np.nan), np.full(shape, np.nan)
+    halves = trace if chains > 1 else np.concatenate([trace[:, : draws // 2], trace[:, -(draws // 2) :]])
+    with np.errstate(all="ignore"):
+        rhat = array_stats.rhat(halves, chain_axis=0, draw_axis=1)
+        ess = array_stats.ess(trace, chain_axis=0, draw_axis=1)
+    is_constant = np.ptp(trace, axis=(0, 1)) == 0
+    return np.where(is_constant, np.nan, rhat), np.where(is_constant, np.nan, ess)

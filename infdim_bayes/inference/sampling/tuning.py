@@ -1,0 +1,144 @@
+"""Fitting a kernel to its target: the reference Gaussians, the angle of a step and the length of a trajectory."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ...core.low_rank import LowRank
+from ...errors import Array
+from ...linalg.blocks import Block
+from ...linalg.random import Key
+from ...linalg.spectrum import principal_axes, shared_eigh
+from .cloud import Cloud, Evaluator
+from .kernels import ACCEPTANCE, QUARTER_TURN, Method, Move, Target, jump, move
+from .mixture import Mixture
+
+FEWEST_POINTS = 16
+"""A component with fewer is not fitted."""
+SHORTEST = 1.75
+"""Of trajectories. A little over a quarter turn offsets the correlation that rejections bring."""
+BENT = 4.0
+"""Where the slopes of U have a larger mean square, annealing starts from a wider Gaussian."""
+FLAT = 0.05
+"""Where the slopes of U have a smaller variance, the reference is good enough."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A method with its settings. Arrays have one entry for each column, or one for all."""
+
+    method: Method
+    reference: Mixture
+    angles: Array
+    reach: float = 1.0  # the target's largest standard deviation, in standardized coordinates
+    leash: float = 1.0  # shortens trajectories that often end where the model fails
+
+    @staticmethod
+    def untuned(method: Method, reference: Mixture, width: int) -> "Kernel":
+        return Kernel(method, reference, np.full(width, 0.5))
+
+    def step(self, evaluate: Evaluator, target: Target, cloud: Cloud, key: Key, most_steps: int) -> Move:
+        """One transition. Angles and lengths are random, since stiffness varies and orbits may be periodic."""
+        wobble, stretch = key.at(0).generator().random((2, cloud.width))
+        angles, counts = np.minimum(self.angles * (1.2 - 0.6 * wobble), QUARTER_TURN), np.ones(cloud.width)
+        angles[wobble > 0.95] /= 3  # frees a point from where the usual step is unstable
+        if self.method == "hmc":
+            lengths = self.leash * (SHORTEST + stretch * (2 * self.reach - SHORTEST))
+            counts = np.clip(np.rint(lengths / np.maximum(angles, 0.6 * self.angles)), 1, most_steps)
+            angles = np.minimum(angles, lengths)
+        result = move(evaluate, target, cloud, key.at(1), angles, counts)
+        return replace(result, cloud=jump(evaluate, target, result.cloud, key.at(2)))
+
+    def errors(self, result: Move) -> Array:
+        """Each acceptance less its goal.
+
+        In HMC a failure is put down to the length, not to the step. A divergence counts heavily, since it
+        marks a region that the step cannot enter.
+        """
+        errors = result.acceptance - ACCEPTANCE[self.method]
+        return np.where(result.failed, 0.0, errors - 10 * result.diverged) if self.method == "hmc" else errors
+
+    def tuned(self, result: Move, gains: Array | float) -> "Kernel":
+        """One step of stochastic approximation towards the method's acceptance rate."""
+        errors = self.errors(result)
+        angles = self.angles * np.exp(
+            np.maximum(gains * (errors if len(self.angles) > 1 else errors.mean()), -0.7)
+        )
+        leash = self.leash * np.exp(np.mean(gains) * (0.4 - result.failed.mean()))
+        return replace(self, angles=np.clip(angles, 1e-12, 3.0), leash=float(np.clip(leash, 1e-12, 1.0)))
+
+    def refitted(self, target: Target, cloud: Cloud, key: Key) -> tuple["Kernel", float]:
+        """With a reference that is closer to the target, from points of that with their slopes.
+
+        Also gives the largest factor by which a standard deviation of the reference changed.
+        """
+        old = target.reference
+        labels = old.labels(key.generator().random(cloud.width), cloud.points)
+        position, slopes = old.each(LowRank.standardize, labels, cloud.points), target.slopes(cloud, labels)
+        fits = [
+            _fit(gaussian, position[labels == label], slopes[labels == label])
+            for label, gaussian in enumerate(old.components)
+        ]
+        components, reaches, changes = zip(*fits, strict=True)
+        return replace(self, reference=Mixture(components, old.shares), reach=max(reaches)), max(changes)
+
+
+def _fit(gaussian: LowRank, position: Block, slopes: Block) -> tuple[LowRank, float, float]:
+    """The Gaussian of least Fisher divergence, within the subspace in which U varies.
+
+    Its precision P solves P C P = A, where C is the covariance of the points and A that of the gradients of
+    their log density. For a Gaussian target the sampling errors of the two cancel.
+    """
+    count, mass, comm = position.width, gaussian.prior.mass, position.space.comm
+    if count < FEWEST_POINTS:
+        return gaussian, 1.0, 1.0
+    drift = slopes @ np.full((count, 1), 1 / count)
+    axes = principal_axes(slopes - drift, mass, FLAT * count)[0][: count // 2]
+    if not axes.width:
+        return gaussian.updated(-drift, axes, np.eye(0)), 1.0, 1.0
+    places = axes.pair(position)
+    pulls = places + axes.pair(mass(slopes))
+    ridge = np.eye(axes.width) * 5 / count  # as if the reference itself had given five more points
+    spread, stiffness = np.cov(places) + ridge, np.cov(pulls) + ridge
+
+    def power(matrix: Array, exponent: float) -> Array:
+        values, vectors = shared_eigh(comm, matrix)
+        return vectors * np.maximum(values, 1e-14 * values[0]) ** exponent @ vectors.T
+
+    root, inverse_root = power(spread, 0.5), power(spread, -0.5)
+    middle = power(root @ stiffness @ root, 0.5)
+    precision = inverse_root @ middle @ inverse_root
+    centre = places.mean(axis=1, keepdims=True) + axes.pair(mass(drift))
+    shift = axes @ (centre - np.linalg.solve(precision, pulls.mean(axis=1, keepdims=True))) - drift
+    noise = 1 + np.sqrt(axes.width / count)  # what sampling adds to the largest of so many deviations
+    reach = np.sqrt(shared_eigh(comm, middle)[0][0]) / noise
+    change = np.exp(np.abs(np.log(shared_eigh(comm, precision)[0])).max() / 2)
+    return gaussian.updated(shift, axes, precision), max(float(reach), 1.0), float(change)
+
+
+def widened(evaluate: Evaluator, mixture: Mixture, key: Key) -> Mixture:
+    """Each Gaussian, made wide enough to hold a ridge of the posterior that curves away from it.
+
+    Annealing narrows a distribution reliably. To widen one it needs rare particles, and seldom has them.
+    In standardized coordinates a ridge lies about as far off as the slope of U is large. No direction is
+    made wider than the prior.
+    """
+    components = []
+    for index, gaussian in enumerate(mixture.components):
+        if len(gaussian.values):
+            alone = Mixture.of(gaussian)
+            cloud = evaluate(alone.draw(key.at(index), 2 * FEWEST_POINTS), slopes=True)
+            cloud = cloud[np.isfinite(cloud.misfits)]
+            slopes = Target(alone).slopes(cloud, np.zeros(cloud.width, dtype=int))
+            axes, squares = principal_axes(slopes, gaussian.prior.mass, BENT * cloud.width)
+            if axes.width:
+                precision = np.diag(1 / (1 + squares / cloud.width))
+                wide = gaussian.updated(gaussian.prior.space.zeros(), axes, precision)
+                gaussian = replace(wide, values=np.maximum(wide.values, min(gaussian.values.min(), 0.0)))
+        components.append(gaussian)
+    return Mixture(components, mixture.shares)
+
+
+def affordable_points(like: Block) -> int:
+    """How many points a fit may hold, with their parameters and slopes, in about a gigabyte on each rank."""
+    return int(np.clip(2**30 / (4 * like.nbytes / like.width), 2 * FEWEST_POINTS, 512))
