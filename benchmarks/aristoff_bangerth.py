@@ -1,6 +1,6 @@
 """The benchmark of Aristoff and Bangerth (SIAM Review 65, 2023): 64 coefficients of a Poisson equation.
 
-FOLDER holds testing/, measurements.csv and posterior_means.csv: see docs/performance.md.
+FOLDER holds testing/, measurements.csv and posterior_means.csv: see docs/validation.md.
 """
 
 import argparse
@@ -21,6 +21,7 @@ parser.add_argument("--data", type=Path, required=True, metavar="FOLDER")
 parser.add_argument("--output", default="results", help="the folder for the results")
 parser.add_argument("--draws", type=int, default=1000, help="in each of 4 chains")
 parser.add_argument("--warmup", type=int, help="by default, what the tuning needs")
+parser.add_argument("--searches", type=int, default=8, help="for other modes")
 parser.add_argument("--seed", type=int, default=0)
 args = parser.parse_args()
 
@@ -69,7 +70,8 @@ for case in range(10):
 
 began = time.perf_counter()
 posterior = ib.Posterior(prior, model, noise)
-chains = ib.sample(posterior, args.draws, seed=args.seed, start=ib.find_map(posterior), warmup=args.warmup)
+options = {"seed": args.seed, "warmup": args.warmup, "searches": args.searches}
+chains = ib.sample(posterior, args.draws, start=ib.find_map(posterior), **options)
 seconds = time.perf_counter() - began
 
 published = pd.read_csv(args.data / "posterior_means.csv")

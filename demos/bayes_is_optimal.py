@@ -69,5 +69,6 @@ if figure := ib.plot(path):  # on rank 0
     axes.set(
         yscale="symlog", ylabel="J - min J = KL to the posterior, nats", title="The posterior has the least J"
     )
+    axes.set_ylim(0, 4 * J[0])
     figure.savefig(args.output / "objective.png", dpi=110)
     print(assessment, path, sep="\n")

@@ -92,6 +92,28 @@ def test_pumping_tests_beat_a_homogeneous_aquifer(public_data, tmp_path):
     assert sorted(numbers["held_out_residual"]) == ["B2", "B3", "B4", "B5"]
 
 
+def test_the_posterior_has_the_least_objective(tmp_path):
+    python("demos/bayes_is_optimal.py", "--cells", 4, "--draws", 100, "--output", tmp_path)
+    values = [value for value, _ in summary(tmp_path)["J"].values()]
+    assert values == sorted(values, reverse=True)
+    assert (tmp_path / "objective.png").exists()
+
+
+def test_the_loaded_die(tmp_path):
+    numbers = json.loads(python("demos/loaded_die.py", "--weight", 0.5, "--output", tmp_path).stdout)
+    assert numbers["largest_difference"] < 1e-5
+    assert numbers["numerical_minimum"] == pytest.approx(numbers["minimum"], abs=1e-5)
+    assert numbers["rate"] == pytest.approx(numbers["kl"], rel=1e-3)
+
+
+def test_the_cases_of_aristoff_and_bangerth(public_data, tmp_path):
+    small = ["--draws", 2, "--warmup", 0, "--searches", 0, "--output", tmp_path]
+    python("benchmarks/aristoff_bangerth.py", "--data", public_data / "aristoff_bangerth", *small)
+    numbers = summary(tmp_path)
+    assert max(numbers[f"{name}_error"] for name in ("output", "likelihood", "prior")) < 1e-9
+    assert (numbers["well_determined"], numbers["converged"]) == (26, False)
+
+
 def test_the_benchmarks_job():
     report = json.loads(python("benchmarks/our_job.py", "darcy2d", 8, 16).stdout)
     assert report["cost"] == pytest.approx(168.3477986923, rel=1e-6)

@@ -52,7 +52,7 @@ def _path(path: WeightPath) -> Figure:
     terms.errorbar(path.weights, path.minimum, 2 * path.minimum_error, fmt="ko-", label="min J")
     terms.plot(path.weights, path.kl, "s-", label="KL from the prior")
     terms.plot(path.weights, path.weights * path.expected_misfit, "^-", label="w E[misfit]")
-    terms.set(xscale="log", xlabel="weight w", ylabel="nats", title=f"The terms of J, by {path.method}")
+    terms.set(xscale="log", xlabel="weight w", ylabel="nats", title=f"The terms of J ({path.method})")
     terms.legend()
     trade.plot(path.kl, path.expected_misfit, "o-")
     for index in range(0, len(path.weights), -(-len(path.weights) // 7)):
