@@ -1,4 +1,4 @@
-"""Posteriors of two unknowns that are far from Gaussian, with their integrals by quadrature."""
+"""Posteriors of one or two unknowns that are far from Gaussian, with their integrals by quadrature."""
 
 from dataclasses import dataclass
 
@@ -19,6 +19,14 @@ def curved_ridge(noise: float = 0.15) -> ib.Posterior:
     """The mass lies along a parabola, of which the Laplace approximation sees one tangent."""
     model = ib.CallableModel(lambda m: np.array([m[1] - m[0] ** 2]), jacobian=lambda m: [[-2 * m[0], 1]])
     return ib.Posterior(ib.Gaussian([0.2, 0.0], 1.0), model, ib.GaussianNoise([0.0], std=noise))
+
+
+def minimum_on_a_line(posterior: ib.Posterior) -> float:
+    """-log Z, for one unknown with a prior variance of 1 and a model that works on each entry."""
+    m = np.linspace(-7, 7, 28_001)
+    misfits = [posterior.likelihood.misfit(np.array([f])) for f in posterior.model.f(m)]
+    costs = np.nan_to_num(misfits, nan=np.inf) + (m - posterior.prior.mean) ** 2 / 2
+    return float(-np.logaddexp.reduce(-costs) - np.log((m[1] - m[0]) / np.sqrt(2 * np.pi)))
 
 
 @dataclass

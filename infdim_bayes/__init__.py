@@ -20,6 +20,7 @@ from .fem.sources import Load
 from .fem.steady import SteadyPDE
 from .fem.transient import TransientPDE
 from .inference.assessment import Assessment, Objective, assess, objective
+from .inference.checkpoint import Checkpoint
 from .inference.derivatives import check_derivatives
 from .inference.discrete import DiscretePosterior, discrete_update, maximum_entropy
 from .inference.divergence import entropy, kl_divergence
@@ -35,6 +36,7 @@ from .io.meshes import Domain, read_mesh
 from .io.observations import Observations, read_observations
 from .io.plots import plot
 from .io.results import save
+from .linalg.groups import groups
 from .version import __version__
 
 EXAMPLES = Path(__file__).parent / "examples"
@@ -47,6 +49,7 @@ __all__ = [
     "CallableModel",
     "CellPrior",
     "Chains",
+    "Checkpoint",
     "ConvergenceError",
     "CustomLikelihood",
     "DirectModel",
@@ -90,6 +93,7 @@ __all__ = [
     "drop_missing",
     "entropy",
     "find_map",
+    "groups",
     "kl_divergence",
     "laplace",
     "maximum_entropy",

@@ -62,6 +62,18 @@ def test_large_meshes_need_the_same_covariance(comm):
         ib.kl_divergence(first, other)
 
 
+def test_extreme_scales():
+    unit = ib.Gaussian([0.0, 0.0], 1.0)
+    assert ib.kl_divergence(ib.Gaussian([0.0, 0.0], [1e8, 1e-8]), unit) == pytest.approx(5e7 - 1, rel=1e-12)
+    assert ib.kl_divergence(ib.Gaussian(1e9, 1e-12), ib.Gaussian(1e9, 4e-12)) == pytest.approx(
+        np.log(2) - 3 / 8
+    )
+    problem = linear.on_arrays()
+    problem.std = 1e-9
+    approximation = ib.laplace(problem.posterior())
+    assert ib.kl_divergence(approximation, approximation) < 1e-9
+
+
 def test_singular_gaussians():
     line, plane = ib.Gaussian([0.0, 0.0], np.ones((2, 2))), ib.Gaussian([0.0, 0.0], 1.0)
     assert ib.kl_divergence(line, plane) == ib.kl_divergence(plane, line) == -ib.entropy(line) == np.inf

@@ -200,7 +200,7 @@ def test_many_data_take_fewer_solves_than_there_are_data(comm):
     assert posterior.model.counts.solves < 900
 
     with posterior.at(result.map.whitened) as here:
-        factor = here.sensitivities(slice(0, 3000))
+        factor = here.sensitivities(np.arange(3000))
     rows = gather(posterior.model.space.functions, posterior.prior.shift(factor).array)[1]
     gram = np.eye(3000) + factor.pair(posterior.prior.mass(factor))
     exact = 1 - np.sum(rows * np.linalg.solve(gram, rows.T).T, axis=1)

@@ -1,4 +1,4 @@
-"""Blocks, spectra, CG and selected inversion against dense linear algebra."""
+"""Blocks, spectra and CG against dense linear algebra."""
 
 import ast
 from pathlib import Path
@@ -16,7 +16,6 @@ import infdim_bayes as ib
 from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.linalg.cg import Preconditioner, conjugate_gradients
 from infdim_bayes.linalg.random import Key
-from infdim_bayes.linalg.selected_inversion import inverse_diagonal
 from infdim_bayes.linalg.spectrum import factored_spectrum, krylov_spectrum
 
 seeds = st.integers(0, 2**32)
@@ -116,13 +115,6 @@ def test_cg_solves_and_learns(seed, ratio):
     assert solve(ratio, Preconditioner.of(exact, space.mass).scaled(ratio)).iterations <= 3
 
 
-@given(seeds, st.integers(1, 300), st.floats(0.2, 4))
-def test_selected_inversion_of_any_pattern(seed, size, entries):
-    sparse = scipy.sparse.random_array((size, size), density=min(1, entries / size), rng=seed)
-    matrix = (sparse @ sparse.T + (1 + 0.1j) * scipy.sparse.eye_array(size)).tocsr()
-    assert_allclose(inverse_diagonal(matrix), np.linalg.inv(matrix.toarray()).diagonal(), rtol=1e-10)
-
-
 def test_random_streams_are_normal_and_independent():
     labels = np.arange(50_000, dtype=np.uint64)
     streams = [key.normal(labels) for key in (Key(0), Key(1), Key(0).at(0), Key(0).at(1), Key(0).at(0).at(0))]
@@ -139,7 +131,7 @@ def test_layers_import_only_those_above_them():
         "fem": {"inference", "io"},
     }
     for layer, names in forbidden.items():
-        for path in (Path(ib.__file__).parent / layer).glob("*.py"):
+        for path in (Path(ib.__file__).parent / layer).rglob("*.py"):
             for node in ast.walk(ast.parse(path.read_text())):
                 if isinstance(node, ast.Import | ast.ImportFrom):
                     module = getattr(node, "module", None) or node.names[0].name

@@ -92,6 +92,43 @@ def test_more_modes_than_can_be_found_are_reported():
     assert "The gap may be larger than stated: there are more modes" in result.verdict
 
 
+def test_a_flat_mode_hides_no_better_one():
+    posterior = one_unknown(lambda m: np.exp(-((m - 0.6) ** 2) / 0.02), 0.5, 0.01)
+    assert ib.variational(posterior, seed=0, draws=100).objective < 7
+
+
+def test_a_mode_against_a_wall_counts():
+    posterior = one_unknown(lambda m: np.where(m < -1, np.nan, m**2), 1.005, 0.01, 0.1)
+    result = ib.assess(ib.laplace(posterior), posterior, seed=0)
+    assert result.modes == 2
+    assert_within(result, "minimum", small_problems.minimum_on_a_line(posterior))
+
+
+def test_a_narrow_mode_in_the_tail_is_found():
+    posterior = ib.Posterior(
+        ib.Gaussian(0.0, 1.0), ib.CallableModel(np.array), ib.StudentTNoise([3.0], scale=0.01, dof=1)
+    )
+    minimum = small_problems.minimum_on_a_line(posterior)
+    assert_within(ib.assess(ib.laplace(posterior), posterior, seed=0, draws=2), "minimum", minimum)
+    assert_within(ib.smc(posterior, seed=0, particles=128, sweeps=1), "log_normalizer", -minimum)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_the_best_of_many_minima_is_found(seed):
+    t = np.linspace(0, 30, 100)
+    model = ib.CallableModel(lambda m: np.sin(m * t), jacobian=lambda m: t * np.cos(m * t))
+    noise = ib.GaussianNoise(np.sin(3 * t) + 0.3 * np.random.default_rng(0).standard_normal(100), std=0.3)
+    assert (
+        abs(ib.variational(ib.Posterior(ib.Gaussian(2.0, 1.0), model, noise), seed=seed, draws=1).mean - 3)
+        < 0.01
+    )
+
+
+def test_without_a_search_the_verdict_says_so():
+    posterior = one_unknown(np.square, 0.16, 0.001)
+    assert "none was looked for" in ib.assess(ib.laplace(posterior), posterior, seed=0, method="pcn").verdict
+
+
 def test_j_is_infinite_where_the_model_fails():
     posterior = one_unknown(lambda m: np.where(m > 1, np.nan, m), 1.0, 1.0)
     result = ib.assess(ib.laplace(posterior), posterior, seed=0, draws=300)

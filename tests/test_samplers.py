@@ -76,6 +76,15 @@ def test_chains_share_their_time_between_modes():
     assert_moments(result, exact.mean, exact.variance)
 
 
+def test_warm_up_mends_a_reference_that_is_far_too_wide():
+    posterior = ib.Posterior(
+        ib.Gaussian(0.0, 1.0), ib.CallableModel(np.square), ib.GaussianNoise([-0.1], std=1e-3)
+    )
+    result = ib.sample(posterior, 100, seed=0, searches=0)
+    assert result.evaluations < 12_000
+    assert_moments(result, 0.0, 1 / 200_001)
+
+
 def test_the_kernel_is_exact_for_a_gaussian(comm):
     result = ib.sample(linear.on_a_mesh(comm).posterior(), 20, seed=0, searches=0)
     assert result.acceptance > 1 - 1e-6

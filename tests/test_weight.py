@@ -78,6 +78,16 @@ def test_other_likelihoods(kind, factor):
     assert 0.7 < choice.weight * factor**2 < (2.2 if (kind, factor) == ("student", 3) else 1.4)
 
 
+@pytest.mark.parametrize("law", [scipy.stats.t(3), scipy.stats.logistic()], ids=["student", "logistic"])
+def test_a_right_custom_likelihood_keeps_its_weight(law):
+    x = np.linspace(0, 1, 300)
+    values, model = 1 + x + 0.1 * law.rvs(300, random_state=0), ib.CallableModel(lambda m: m[0] + m[1] * x)
+    likelihood = ib.CustomLikelihood(lambda f: -law.logpdf((f - values) / 0.1), scale=0.1)
+    choice = ib.choose_weight(ib.Posterior(ib.Gaussian([0.0, 0.0], 1.0), model, likelihood))
+    assert 0.8 < choice.weight < 1.25
+    assert ib.find_map(choice.posterior, start=choice).iterations == 0
+
+
 def test_the_chosen_weight_restores_coverage(comm):
     """The truths are draws from the prior on a finer mesh. The intervals are those of the heads."""
     sensors, rng = ib.Points(np.random.default_rng(0).uniform(0.1, 0.9, (300, 2))), np.random.default_rng(1)

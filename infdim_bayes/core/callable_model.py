@@ -8,12 +8,14 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from mpi4py import MPI
 from scipy.sparse.linalg import LinearOperator
 
 from ..errors import Array, InputError, SolveError, finite_array, positive_number
 from ..linalg.blocks import Block, Space
+from ..linalg.groups import common, groups_of
 from ..linalg.solver import Counts
-from ..linalg.spaces import ArraySpace, ProductSpace
+from ..linalg.spaces import ArraySpace, ProductSpace, widest
 from ..parallel import global_numbers
 from .gaussian import Prior
 from .model import DataOperator, Forward, Linearization, Model, Pullback
@@ -33,6 +35,7 @@ class CallableModel(Model):
             or sparse matrix, or a SciPy `LinearOperator` with `matvec` and `rmatvec`. For named parts, a dict
             with one for each part that matters. Without it, central differences cost 2 calls an unknown.
         precision: The relative accuracy of f, which sets the steps of differences.
+        comm: The ranks that call f together, if it is parallel itself; or one of several `groups`.
     """
 
     def __init__(
@@ -41,10 +44,13 @@ class CallableModel(Model):
         *,
         jacobian: Callable[[Any], Any] | None = None,
         precision: float = 1e-15,
+        comm: MPI.Comm = MPI.COMM_SELF,
     ) -> None:
         if not callable(f) or not (jacobian is None or callable(jacobian)):
             raise InputError("f and jacobian must be functions of the parameter; for a matrix G, lambda m: G")
-        self.f, self.jacobian = f, jacobian
+        if not isinstance(comm, MPI.Comm):
+            raise InputError(f"comm must be an MPI communicator, not {comm!r}")
+        self.f, self.jacobian, self.comm = f, jacobian, comm
         self.precision = positive_number("precision", precision)
         self.counts = Counts()
 
@@ -90,13 +96,15 @@ class _BlackBox(Forward):
     has_cheap_hessian = False
 
     def __init__(self, model: CallableModel, prior: Prior) -> None:
-        self.model, self.prior, self.space, self.comm = model, prior, prior.space, prior.space.comm
+        self.model, self.prior, self.space = model, prior, prior.space
+        self.comm = widest([model.comm, self.space.comm])
+        self.groups = common([groups_of(model.comm), self.space.groups])
         self._named = isinstance(self.space, ProductSpace)
         self._spaces = self.space.parts if isinstance(self.space, ProductSpace) else {"": self.space}
         self.parts = frozenset(self._spaces if self._named else ())
         if model.jacobian is None and self.space.size > MOST_DIFFERENCES:
             raise InputError(f"with over {MOST_DIFFERENCES} unknowns, CallableModel needs a jacobian")
-        self._owned = global_numbers(self.comm, self.space.local_size)
+        self._owned = global_numbers(self.space.comm, self.space.local_size)
         numbers = Block(self.space, self._owned.astype(float))
         split = self.space.split(numbers) if isinstance(self.space, ProductSpace) else {"": numbers}
         self.places = {name: _whole(part)[:, 0].astype(int) for name, part in split.items()}

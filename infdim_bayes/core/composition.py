@@ -1,5 +1,6 @@
 """A model behind a prior's transform and its choice of parts, and several models side by side."""
 
+import copy
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import astuple
@@ -11,6 +12,7 @@ import numpy as np
 
 from ..errors import Array, InputError, SolveError
 from ..linalg.blocks import Block, Space
+from ..linalg.groups import Groups, common
 from ..linalg.solver import Counts
 from ..linalg.spaces import ProductSpace, widest
 from .gaussian import Prior
@@ -31,7 +33,8 @@ class SpacedModel(Model, Forward):
 def compose(inner: Forward, prior: Prior) -> Forward:
     """`inner`, which takes the parameter or some of its parts, as a map of the prior's Gaussian coordinate."""
     _require_match(inner.space, prior.space)
-    return inner if inner.space == prior.space and prior.transform is None else _Composed(inner, prior)
+    is_plain = inner.space == prior.space and prior.transform is None and inner.groups is prior.space.groups
+    return inner if is_plain else _Composed(inner, prior)
 
 
 def _require_match(needed: Space, given: Space, name: str = "parameter") -> None:
@@ -54,7 +57,13 @@ class _Composed(Forward):
         self.inner, self.transform, self.space = inner, prior.transform, prior.space
         self.size, self.parts, self.comm = inner.size, inner.parts, widest([inner.comm, self.space.comm])
         self.product_cost, self.has_cheap_hessian = inner.product_cost, inner.has_cheap_hessian
-        self.block_gain = inner.block_gain
+        self.block_gain, self.groups = inner.block_gain, common([inner.groups, self.space.groups])
+
+    def portion(self, groups: Groups) -> Forward | None:
+        mine = copy.copy(self)
+        if inner := self.inner.portion(groups):
+            mine.inner = inner
+        return inner and mine
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
         physical = parameter.like(self.transform(parameter.array)) if self.transform else parameter
@@ -154,6 +163,21 @@ class _Stacked(Forward):
         self.product_cost = sum(each.product_cost for each in maps)
         self.block_gain = max(each.block_gain for each in maps)
         self.has_cheap_hessian = all(each.has_cheap_hessian for each in maps)
+        self.groups = common(each.groups for each in maps)
+
+    def portion(self, groups: Groups) -> Forward | None:
+        """Of each model's sources if all have enough, which is the more even, and otherwise of the models."""
+        portions = [mine for each in self._maps if (mine := each.portion(groups))]
+        if len(portions) == len(self._maps):
+            return _Stacked(portions)
+        if len(self._maps) < groups.count:
+            return None
+        return _Stacked(
+            [
+                each if i % groups.count == groups.index else _Elsewhere(each)
+                for i, each in enumerate(self._maps)
+            ]
+        )
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
         with ExitStack() as opened:
@@ -165,6 +189,29 @@ class _Stacked(Forward):
             ]
             opened.pop_all()
         return _StackedPoint(points, self.space)
+
+
+class _Elsewhere(Forward, Linearization, Pullback):
+    """Zero, in the place of a model that another group solves."""
+
+    def __init__(self, other: Forward) -> None:
+        self.space, self.size, self.comm = other.space, other.size, other.comm
+        self.value, self.gradient = np.zeros(self.size), self.space.zeros(dual=True)
+
+    def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
+        return self
+
+    def jacobian(self, directions: Block) -> Array:
+        return np.zeros((self.size, directions.width))
+
+    def transpose(self, weights: Array) -> Block:
+        return self.space.zeros(weights.shape[1], dual=True)
+
+    def pull_back(self, weights: Array) -> Pullback:
+        return self
+
+    def hessian(self, directions: Block, outer: DataOperator) -> Block:
+        return self.transpose(outer(self.jacobian(directions)))
 
 
 class _StackedPoint(Linearization):

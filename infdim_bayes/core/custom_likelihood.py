@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.special import logsumexp
 
 from ..errors import Array, InputError, SolveError, finite_array
 from .likelihood import Likelihood, Misfit, Square
@@ -63,6 +64,28 @@ class CustomLikelihood(Likelihood):
 
     def misfit(self, prediction: Array) -> float:
         return float(_Point(self, prediction).terms.sum())
+
+    def tempered_log_density(self, prediction: Array, weight: float) -> float | None:
+        """Without `fisher`, each term is normalised over its prediction, which is exact for additive noise."""
+        if "fisher" in self.functions:
+            return None
+        terms = _Point(self, prediction).terms
+        if not terms.ndim:
+            raise InputError(
+                "to choose a weight, a custom misfit must give the array of its terms, or have fisher="
+            )
+        offsets, centre = 1e-6 * np.sinh(np.linspace(-32, 32, 641))[:, None] * self.scale, prediction
+        for _ in range(3):  # the grid is finest at its centre, which moves to each term's minimum
+            with np.errstate(all="ignore"):
+                logs = -weight * np.array(
+                    [self.functions["misfit"](centre + offset) for offset in offsets], float
+                )
+            logs[np.isnan(logs)] = -np.inf
+            centre = centre + np.broadcast_to(offsets, logs.shape)[logs.argmax(axis=0), np.arange(len(terms))]
+        logs += np.log(np.gradient(offsets, axis=0))
+        normalisers = logsumexp(logs, axis=0)
+        is_proper = (np.maximum(logs[0], logs[-1]) < normalisers - 7).all()
+        return float(-weight * terms.sum() - normalisers.sum()) if is_proper else -np.inf
 
     def at(self, prediction: Array) -> Misfit:
         point = _Point(self, prediction)

@@ -67,19 +67,19 @@ class Moments:
     """The running mean of each row, and the sum of the squares about it."""
 
     weight: float
-    mean: Array
-    squares: Array
+    mean: Block
+    squares: Block
 
     @staticmethod
-    def none(rows: int) -> "Moments":
-        return Moments(0.0, np.zeros(rows), np.zeros(rows))
+    def none(space: Space) -> "Moments":
+        return Moments(0.0, space.zeros(), space.zeros())
 
-    def added(self, columns: Array, weights: Array) -> "Moments":
-        total = self.weight + weights.sum()
-        before = columns - self.mean[:, None]
-        mean = self.mean + before @ weights / total
-        squares = self.squares + self.weight * (mean - self.mean) ** 2
-        return Moments(total, mean, squares + (columns - mean[:, None]) ** 2 @ weights)
+    def added(self, columns: Block, weights: Array) -> "Moments":
+        total = float(self.weight + weights.sum())
+        change = (columns - self.mean) @ (weights[:, None] / total)
+        mean = self.mean + change
+        gain = self.weight * change.array**2 + (columns - mean).array ** 2 @ weights[:, None]
+        return Moments(total, mean, self.squares + mean.like(gain))
 
 
 class Empirical(Distribution):
@@ -87,12 +87,12 @@ class Empirical(Distribution):
 
     def __init__(self, moments: Moments, kept: Block, weights: Array) -> None:
         self.space, self._moments = kept.space, moments
-        self.mean = self.space.wrap(moments.mean, "mean")
+        self.mean = self.space.wrap(moments.mean.array[:, 0], "mean")
         self.draws = Draws(kept)
         self.weights = weights / weights.sum()
 
     def _variance(self) -> Array:
-        return self._moments.squares / self._moments.weight
+        return self._moments.squares.array[:, 0] / self._moments.weight
 
     def _quantile(self, probability: float) -> Array:
         if not len(self.draws):

@@ -9,8 +9,10 @@ import numpy as np
 from scipy.special import ndtri
 
 from ..errors import Array, InputError, whole_number
-from ..linalg.blocks import Block, Space, slices
+from ..linalg.accuracy import accuracy
+from ..linalg.blocks import Block, Operator, Space, slices
 from ..linalg.random import Key
+from ..progress import Progress
 from .distribution import Distribution, Draws
 from .transforms import Transform
 
@@ -20,6 +22,9 @@ class GaussianMeasure(Distribution):
 
     Users see m. Inference sees x, through `center`, `variances` and `fluctuations`.
     """
+
+    variance_error = 0.0
+    """The relative standard error of the variances. It is zero where they are exact."""
 
     def __init__(self, center: Block, transform: Transform | None = None) -> None:
         self.space: Space = center.space
@@ -102,12 +107,39 @@ class Prior(GaussianMeasure):
         """K': from dual vectors of the parameter to whitened vectors."""
 
     @abstractmethod
-    def whiten(self, parameter: Block) -> Block:
-        """The z of a given x. Only a start given as a field needs it."""
+    def whiten(self, shifts: Block) -> Block:
+        """The inverse of `shift`, in the least-squares sense if the covariance is singular."""
 
     @abstractmethod
     def white_noise(self, key: Key, numbers: range) -> Block:
         """The dual vectors with these numbers, from a Gaussian with covariance M."""
+
+    @property
+    def support_dimension(self) -> int:
+        """The rank of the covariance."""
+        return self.space.size
+
+    def cheap_noise(self, key: Key, numbers: range) -> Block:
+        """As `white_noise`, but it need not be Gaussian, so long as its tails are no heavier."""
+        return self.white_noise(key, numbers)
+
+    def estimate_variances(self, colour: Operator, rtol: float | None = None) -> Array:
+        """The mean squares of K `colour`(noise): unbiased, never negative, and good to `variance_error`."""
+        count, sums = int(np.ceil(2 / self.variance_error**2)), np.zeros(self.space.local_size)
+        groups = self.space.groups
+        with (
+            accuracy(rtol or self.variance_error / 50),
+            Progress(groups.world_of(self.space.comm), "Variance", self.space.size > 50_000) as report,
+        ):
+            for part in slices(count, 16 * groups.count):
+                numbers = range(count)[part]
+                with groups.apart():
+                    shifts = self.root(
+                        colour(self.cheap_noise(Key(0, (5,)), numbers[groups.portion(len(numbers))]))
+                    )
+                sums += groups.summed(np.einsum("ij,ij->i", shifts.array, shifts.array))
+                report.count(part.stop, count, "draws")
+        return sums / count
 
     def shift(self, whitened: Block) -> Block:
         """x - center, for given z."""

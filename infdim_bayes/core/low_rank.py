@@ -79,9 +79,10 @@ class LowRank:
     def divergence_from(self, other: "LowRank") -> float:
         """KL(self || other), for a Gaussian with the same prior."""
         shares = self.values / (1 + self.values)
-        overlaps = other.vectors.pair(self.prior.mass(self.vectors)) ** 2
-        outside = np.maximum(1 - overlaps.sum(axis=1), 0.0) * (len(self.values) < self.prior.space.size)
-        trace = other.values @ (outside + overlaps @ (1 / (1 + self.values))) - shares.sum()
+        overlaps = self.vectors.pair(self.prior.mass(other.vectors))
+        beyond = other.vectors - self.vectors @ overlaps
+        spreads = beyond.pair_columns(self.prior.mass(beyond)) + 1 / (1 + self.values) @ overlaps**2
+        trace = other.values @ spreads - shares.sum()
         log_det = np.log1p(self.values).sum() - np.log1p(other.values).sum()
         return max(float(trace + log_det + other.distance(self.mean) ** 2) / 2, 0.0)
 
@@ -112,6 +113,7 @@ class Approximation(GaussianMeasure):
     def __init__(self, gaussian: LowRank) -> None:
         self.gaussian = gaussian
         prior = gaussian.prior
+        self.variance_error = prior.variance_error
         super().__init__(prior.center + prior.root(gaussian.point), prior.transform)
 
     @property
@@ -129,6 +131,8 @@ class Approximation(GaussianMeasure):
 
     def _compute_variances(self) -> Array:
         prior, vectors, values = self.gaussian.prior, self.gaussian.vectors, self.gaussian.values
+        if self.variance_error:  # subtracting from an estimate would magnify its error
+            return prior.estimate_variances(lambda noise: self.gaussian.power(noise, -0.5))
         variances = prior.variances.copy()
         for part in slices(self.rank):
             variances -= prior.shift(vectors[part]).array ** 2 @ (values[part] / (1 + values[part]))

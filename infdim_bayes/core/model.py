@@ -8,6 +8,7 @@ from mpi4py import MPI
 
 from ..errors import Array
 from ..linalg.blocks import Block, Space
+from ..linalg.groups import ALONE, Groups
 from ..linalg.solver import Counts
 from .gaussian import Prior
 
@@ -35,6 +36,7 @@ class Forward(ABC):
     space: Space
     size: int
     comm: MPI.Comm
+    groups: Groups = ALONE  # of which `comm` is one
     parts: frozenset[str] = frozenset()  # the named parts that it depends on
     product_cost = 2  # of J' J times a vector, where one row of J costs 1
     block_gain = 1  # how much cheaper a row of J is, among all the others, than a lone product's share
@@ -46,6 +48,10 @@ class Forward(ABC):
 
         `near` is this map at a nearby point, closed or not, from which a nonlinear solve may start.
         """
+
+    def portion(self, groups: Groups) -> "Forward | None":
+        """The map that gives this group's share of the data and zero for the rest, if there is one for each group."""
+        return None
 
 
 class Linearization(ABC):

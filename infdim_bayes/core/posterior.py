@@ -13,6 +13,7 @@ from ..linalg.blocks import Block
 from ..linalg.spaces import ProductSpace
 from ..parallel import require_same
 from .gaussian import Prior
+from .grouping import Grouped
 from .likelihood import Likelihood, Square
 from .model import Forward, Linearization, Model, Pullback
 from .priors import JointPrior
@@ -41,7 +42,8 @@ class Posterior:
                     f"but got a {type(getattr(self, name)).__name__} for the {name}"
                 )
         object.__setattr__(self, "weight", positive_number("weight", self.weight))
-        object.__setattr__(self, "forward", self.model.bind(self.prior))
+        forward = self.model.bind(self.prior)
+        object.__setattr__(self, "forward", Grouped(forward) if forward.groups.count > 1 else forward)
         space, size = self.prior.space, self.forward.size
         if isinstance(space, ProductSpace) and (unused := space.parts.keys() - self.forward.parts):
             raise InputError(f"the prior has parts that the model does not: {sorted(unused)}")
@@ -54,8 +56,8 @@ class Posterior:
 
     @property
     def comm(self) -> MPI.Comm:
-        """The ranks that work on this posterior together."""
-        return self.forward.comm
+        """The ranks that work on this posterior together, in all groups."""
+        return self.forward.groups.world_of(self.forward.comm)
 
     def at(self, whitened: Block, near: "Evaluation | None" = None) -> "Evaluation":
         """Solve the model at the whitened coordinate z, or raise `SolveError`."""
@@ -125,9 +127,10 @@ class Evaluation:
             self.linearization.transpose(self.posterior.weight * weights)
         )
 
-    def sensitivities(self, rows: slice, kind: Curvature = "gauss_newton") -> Block:
+    def sensitivities(self, rows: np.ndarray, kind: Curvature = "gauss_newton") -> Block:
         """These columns of F, where that kind of `curvature` is F F'. Each costs one adjoint solve."""
-        units = np.eye(self.posterior.forward.size, rows.stop - rows.start, -rows.start)
+        units = np.zeros((self.posterior.forward.size, len(rows)))
+        units[rows, np.arange(len(rows))] = 1.0
         weights = np.sqrt(self.posterior.weight) * self._square(kind).root(units)
         return self.posterior.prior.root_transpose(self.linearization.transpose(weights))
 

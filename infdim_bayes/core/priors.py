@@ -52,12 +52,16 @@ class Gaussian(Prior):
             self.space, self._correlate(self._std[:, None] * gradients.expect(self.space, dual=True))
         )
 
-    def whiten(self, parameter: Block) -> Block:
-        scaled = (parameter - self.center).array / self._std[:, None]
-        return parameter.like(scaled if self._root is None else np.linalg.lstsq(self._root, scaled, 1e-7)[0])
+    def whiten(self, shifts: Block) -> Block:
+        scaled = shifts.array / self._std[:, None]
+        return shifts.like(scaled if self._root is None else np.linalg.lstsq(self._root, scaled, 1e-7)[0])
 
     def white_noise(self, key: Key, numbers: range) -> Block:
         return key.normal_block(self.space, np.arange(self.space.size, dtype=np.uint64), numbers)
+
+    @property
+    def support_dimension(self) -> int:
+        return self.space.size if self._root is None else int(np.linalg.matrix_rank(self._root, rtol=1e-7))
 
     def _correlate(self, values: Array) -> Array:
         return values if self._root is None else self._root @ values
@@ -70,7 +74,7 @@ class _Transformed(Prior):
     """The distribution of a transform of a Gaussian prior."""
 
     def __init__(self, base: Prior, transform: Transform) -> None:
-        self.base = base
+        self.base, self.variance_error = base, base.variance_error
         super().__init__(base.center, transform)
 
     def mass(self, whitened: Block) -> Block:
@@ -82,11 +86,18 @@ class _Transformed(Prior):
     def root_transpose(self, gradients: Block) -> Block:
         return self.base.root_transpose(gradients)
 
-    def whiten(self, parameter: Block) -> Block:
-        return self.base.whiten(parameter)
+    def whiten(self, shifts: Block) -> Block:
+        return self.base.whiten(shifts)
 
     def white_noise(self, key: Key, numbers: range) -> Block:
         return self.base.white_noise(key, numbers)
+
+    @property
+    def support_dimension(self) -> int:
+        return self.base.support_dimension
+
+    def cheap_noise(self, key: Key, numbers: range) -> Block:
+        return self.base.cheap_noise(key, numbers)
 
     def _compute_variances(self) -> Array:
         return self.base.variances
@@ -145,6 +156,9 @@ class JointPrior(Prior):
             if not isinstance(part, Prior):
                 raise InputError(f"the part {name!r} needs a prior, not a {type(part).__name__}")
         self.parts = dict(parts)
+        self.variance_error = min(
+            (part.variance_error for part in parts.values() if part.variance_error), default=0.0
+        )
         space = ProductSpace({name: part.space for name, part in parts.items()})
         pieces = [(space.rows[name], part.transform) for name, part in parts.items() if part.transform]
         center = space.join({name: part.center for name, part in parts.items()})
@@ -169,14 +183,21 @@ class JointPrior(Prior):
     def root_transpose(self, gradients: Block) -> Block:
         return self._each(lambda part, block: part.root_transpose(block), gradients)
 
-    def whiten(self, parameter: Block) -> Block:
-        return self._each(lambda part, block: part.whiten(block), parameter)
+    def whiten(self, shifts: Block) -> Block:
+        return self._each(lambda part, block: part.whiten(block), shifts)
+
+    @property
+    def support_dimension(self) -> int:
+        return sum(part.support_dimension for part in self.parts.values())
+
+    def _keys(self, key: Key) -> list[tuple[str, Prior, Key]]:
+        return [(name, self.parts[name], key.at(index)) for index, name in enumerate(sorted(self.parts))]
 
     def white_noise(self, key: Key, numbers: range) -> Block:
-        names = sorted(self.parts)
-        return self.space.join(
-            {name: self.parts[name].white_noise(key.at(index), numbers) for index, name in enumerate(names)}
-        )
+        return self.space.join({name: part.white_noise(own, numbers) for name, part, own in self._keys(key)})
+
+    def cheap_noise(self, key: Key, numbers: range) -> Block:
+        return self.space.join({name: part.cheap_noise(own, numbers) for name, part, own in self._keys(key)})
 
     def _compute_variances(self) -> Array:
         blocks = {name: Block(part.space, part.variances) for name, part in self.parts.items()}

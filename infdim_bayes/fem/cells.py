@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import Array, InputError
+from ..linalg.blocks import slices
 from ..linalg.random import Labels, scramble
 
 type Indices = NDArray[np.integer]
@@ -39,6 +40,16 @@ class Cells:
         """
         bits = (self.nodes(cells)[:, : len(self.corners)] + 0.0).view(np.uint64)  # -0.0 + 0.0 is 0.0
         return scramble(scramble(scramble(bits[..., 0]) ^ bits[..., 1]) ^ bits[..., 2])
+
+    def node_labels(self, element: basix.finite_element.FiniteElement, components: int) -> Labels:
+        """A label for each cell, node and component: from the cell's vertices, and the node's share of each."""
+        shares = np.rint(self.corner_weights(element.points) * 2**20).astype(np.uint64)
+        labels = np.empty((self.count, len(shares), components), dtype=np.uint64)
+        for part in slices(self.count, 10_000):
+            vertices = self.vertex_labels(part)
+            nodes = scramble(vertices[:, None] ^ scramble(shares)).sum(axis=2, dtype=np.uint64)
+            labels[part] = scramble(nodes[:, :, None] ^ scramble(np.arange(components, dtype=np.uint64)))
+        return labels
 
     def corner_weights(self, reference: Array) -> Array:
         """The degree-1 basis functions at reference points, with shape (point, vertex)."""

@@ -28,6 +28,7 @@ class DirectModel(SpacedModel):
         self._fields = FieldSpace(next(iter(named.values())) if named else parameter, "parameter")
         self.space = ProductSpace(dict.fromkeys(named, self._fields)) if named else self._fields
         self.parts, self.comm = frozenset(named or ()), self._fields.comm
+        self.groups = self._fields.groups
         self.sensors, self.size, self.counts = observe, len(observe), Counts()
         self._readings = PointReadings(observe, self._fields)
 

@@ -13,7 +13,7 @@ from petsc4py import PETSc
 from ..errors import Array, InputError, SolveError
 from ..linalg.blocks import Block
 from ..linalg.options import Options
-from ..linalg.solver import Counts, Solver
+from ..linalg.solver import Counts, Family, Kind, Solver
 from ..linalg.sparse import SparseMatrix
 from ..parallel import total
 from .forms import MatrixForm, Variable, VectorForm, hessians, is_affine, slopes
@@ -68,8 +68,9 @@ class Equation:
         conditions: Sequence[fem.DirichletBC | ufl.Form],
         options: Options,
         counts: Counts,
+        solver: Kind = "auto",
     ) -> None:
-        self._state, self._space, self._counts = state, state.space, counts
+        self._state, self._space = state, state.space
         self._sign = fem.Constant(
             state.space.mesh, 1.0
         )  # set so that a negative definite operator gets Cholesky
@@ -96,7 +97,9 @@ class Equation:
         self._snes_options = {
             name: value for name, value in options.items() if name.startswith(("snes", "npc"))
         }
-        self._ksp_options = {name: value for name, value in options.items() if name not in self._snes_options}
+        linear = {name: value for name, value in options.items() if name not in self._snes_options}
+        hint = "Is a boundary condition missing" + ("?" if self.is_linear else ", or an initial_guess?")
+        self.family = Family("the PDE's operator", linear, solver, hint, counts=counts)
         self._idle: dict[Hashable, Inverse] = {}
         self._is_regular = False
 
@@ -115,9 +118,7 @@ class Equation:
             return self._idle.pop(key)
         if self._idle and not self._is_reusable:
             return self._idle.popitem()[1]
-        hint = "Is a boundary condition missing" + ("?" if self.is_linear else ", or an initial_guess?")
-        solver = Solver(self.operator.allocate(), "the PDE's operator", self._ksp_options, self._counts, hint)
-        return Inverse(solver, None)
+        return Inverse(Solver(self.operator.allocate(), self.family), None)
 
     def give_back(self, key: Hashable, inverse: Inverse) -> None:
         self._idle[key] = inverse

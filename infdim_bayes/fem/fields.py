@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any
 
+import basix
 import numpy as np
 import ufl
 from dolfinx import fem, la
@@ -13,8 +14,11 @@ from petsc4py import PETSc
 
 from ..errors import Array, InputError, finite_array
 from ..linalg.blocks import Block, Space
+from ..linalg.groups import groups_of
+from ..linalg.random import Labels
 from ..linalg.sparse import SparseMatrix, home_comm
-from ..parallel import together
+from ..parallel import everywhere, together
+from .cells import Cells
 from .evaluation import cell_dofs, evaluation_matrix, leaves, value_size
 from .jit import compiled
 from .locate import PLACE, Locator
@@ -30,10 +34,18 @@ class FieldSpace(Space):
             raise InputError(f"{name} is a view into a mixed or vector space; collapse() it first")
         self.functions = functions
         self.mesh = functions.mesh
+        self.groups = groups_of(self.mesh.comm)
         if np.dtype(PETSc.ScalarType) != np.float64 or self.mesh.geometry.x.dtype != np.float64:
             raise InputError("the mesh and PETSc must both use real numbers in double precision")
         unknowns, size = functions.dofmap.index_map, functions.dofmap.index_map_bs
         super().__init__(home_comm(self.mesh.comm), unknowns.size_local * size, unknowns.size_global * size)
+        element = functions.ufl_element()
+        if (
+            not element.is_mixed
+            and element.element_family == basix.ElementFamily.P
+            and not element.discontinuous
+        ):
+            self.nodal_dimension = self.mesh.topology.dim
         digest = hashlib.sha256(functions.element.signature.encode())
         for array in (self.mesh.geometry.x, self.mesh.geometry.dofmaps[0], functions.dofmap.list):
             digest.update(np.ascontiguousarray(array))
@@ -49,6 +61,24 @@ class FieldSpace(Space):
         element = self.functions.ufl_element()
         family = "mixed" if element.is_mixed else f"{element.family_name}{element.embedded_superdegree}"
         return f"a {family} space with {self.size} unknowns"
+
+    def require_alike(self) -> None:
+        """Groups exchange the rows that their ranks own, so those must be the same in each."""
+        if self.groups.are_together and not everywhere(
+            self.groups.world, self.groups.across.bcast(self._identity) == self._identity
+        ):
+            raise InputError("all groups of ranks must make the same mesh, in the same way")
+
+    @cached_property
+    def labels(self) -> Labels:  # type: ignore[override]
+        """The sum of the node's labels in all its cells. It is made from halves, which floats hold exactly."""
+        cells, functions = Cells(self.mesh), self.functions
+        labels = cells.node_labels(functions.ufl_element().basix_element, functions.dofmap.bs).ravel()
+        dofs, halves = cell_dofs(functions, slice(cells.count)).ravel(), []
+        for half in np.divmod(labels, np.uint64(2**32)):
+            self.scratch.array[:] = np.bincount(dofs, half, len(self.scratch.array))
+            halves.append(self.owned_sums(self.scratch).astype(np.uint64))
+        return (halves[0] << np.uint64(32)) + halves[1]
 
     def assign(self, field: fem.Function, column: Array) -> None:
         """Set the owned values of `field`, and update its ghosts."""

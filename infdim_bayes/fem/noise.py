@@ -1,14 +1,20 @@
 """White noise on a mesh: dual vectors whose covariance is exactly the mass matrix."""
 
+from pathlib import Path
+
 import basix
 import numpy as np
 
 from ..errors import Array
 from ..linalg.blocks import Block, slices
-from ..linalg.random import Key, Labels, scramble
+from ..linalg.native import library
+from ..linalg.random import Key
 from .cells import Cells
 from .evaluation import cell_dofs
 from .fields import FieldSpace
+
+SIGN_WIDTH = 16
+"""As in `signs.c`."""
 
 
 class WhiteNoise:
@@ -26,8 +32,8 @@ class WhiteNoise:
         cells = Cells(space.mesh)
         element = space.functions.ufl_element().basix_element
         self._roots, self._scales = _mass_roots(cells, element, degree)
-        self._labels = node_labels(cells, element, space.functions.dofmap.bs)
-        self._dofs = cell_dofs(space.functions, slice(cells.count)).ravel()
+        self._labels = cells.node_labels(element, space.functions.dofmap.bs)
+        self._dofs = cell_dofs(space.functions, slice(cells.count)).ravel().astype(np.int32)
         self._vector = space.scratch
 
     def __call__(self, key: Key, numbers: range) -> Block:
@@ -36,6 +42,33 @@ class WhiteNoise:
             shares = self._scales * (self._roots @ key.at(number).normal(self._labels))
             sums[:] = np.bincount(self._dofs, shares.ravel(), minlength=len(sums))
             noise.array[:, column] = self._space.owned_sums(self._vector)
+        return noise
+
+    def signs(self, key: Key, numbers: range) -> Block:
+        """The same from random signs in place of normal numbers, which is some thirty times faster."""
+        noise, run = self._space.zeros(len(numbers), dual=True), library(Path(__file__).with_name("signs.c"))
+        cells, nodes, components = self._labels.shape
+        roots, scales = np.ascontiguousarray(self._roots), np.broadcast_to(self._scales.ravel(), cells).copy()
+        for batch in range(numbers.start // SIGN_WIDTH, -(-numbers.stop // SIGN_WIDTH)):
+            sums, word = np.zeros((len(self._vector.array), SIGN_WIDTH)), int(key.at(batch).words()[0])
+            stride = nodes**2 if roots.ndim == 3 else 0
+            run(
+                "add_signs",
+                cells,
+                nodes,
+                components,
+                self._labels,
+                word,
+                roots,
+                stride,
+                scales,
+                self._dofs,
+                sums,
+            )
+            for number, column in enumerate(sums.T, batch * SIGN_WIDTH):
+                if number in numbers:
+                    self._vector.array[:] = column
+                    noise.array[:, number - numbers.start] = self._space.owned_sums(self._vector)
         return noise
 
 
@@ -68,13 +101,3 @@ def _volumes(tangents: Array) -> Array:
         return np.abs(np.linalg.det(tangents))
     first, last = tangents[..., 0, :], tangents[..., -1, :]
     return np.linalg.norm(first if tangents.shape[-2] == 1 else np.cross(first, last), axis=-1)
-
-
-def node_labels(cells: Cells, element: basix.finite_element.FiniteElement, components: int) -> Labels:
-    """A label for each cell, node and component: from the cell's vertices, and the node's share of each."""
-    shares = np.rint(cells.corner_weights(element.points) * 2**20).astype(np.uint64)
-    vertices = cells.vertex_labels()
-    nodes = np.stack(
-        [scramble(vertices ^ scramble(share)).sum(axis=1, dtype=np.uint64) for share in shares], axis=1
-    )
-    return scramble(nodes[:, :, None] ^ scramble(np.arange(components, dtype=np.uint64)))

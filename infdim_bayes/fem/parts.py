@@ -153,6 +153,7 @@ class Parameter:
         self.variables = [part.variable for part in self._parts.values()]
         fields = {name: part.variable.field for name, part in self._parts.items()}
         self.argument = fields if is_named else fields[""]
+        self.loaded: object = None  # stands for the point whose values are in the fields
 
     def check(self, forms: list[ufl.Form]) -> None:
         """Refuse a part that no form has, and a boundary field that is used inside."""

@@ -1,16 +1,17 @@
 """What steady and transient models share. A steady model is a single step with no state before it."""
 
+import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import ufl
 from dolfinx import fem
 
 from ..core.composition import SpacedModel
 from ..errors import InputError, positive_number, whole_number
-from ..linalg.blocks import Block
+from ..linalg.groups import Groups
 from ..linalg.options import collect_options
-from ..linalg.solver import Counts
+from ..linalg.solver import Counts, Kind
 from .clock import Clock
 from .equation import Equation
 from .fields import FieldSpace, require_on_mesh
@@ -32,7 +33,6 @@ class PDEModel(SpacedModel):
     clock: Clock | None = None
     old: Variable | None = None
     start: Equation | None = None  # gives the state of step 0
-    guess: Block | None = None
 
     def __init__(self, state: fem.FunctionSpace, parameter: Any, memory: float) -> None:
         self.states = FieldSpace(state, "state")
@@ -43,7 +43,7 @@ class PDEModel(SpacedModel):
         self.memory = positive_number("memory", memory)
         self.state_bytes = 8 * self.states.size / self.comm.size
         self.stored_states = int(self.memory / 2 / self.state_bytes)
-        self.loaded: object = None  # stands for the point whose parameter is in the forms
+        self.groups = self.states.groups
 
     def _define(
         self,
@@ -55,6 +55,7 @@ class PDEModel(SpacedModel):
         bcs: Iterable[fem.DirichletBC | Dirichlet],
         sources: Any,
         quadrature_degree: int | None,
+        solver: Kind,
         petsc_options: Mapping[str, Any] | None,
     ) -> None:
         """Build the equation from the user's `function`, called on `arguments(v)`, and then the sensors."""
@@ -72,7 +73,7 @@ class PDEModel(SpacedModel):
         options = collect_options(petsc_options, "pde_")
         form = fix_quadrature(form, quadrature_degree)
         conditions = self._conditions(bcs)
-        self.equation = Equation(form, self.state, inputs, conditions, options, self.counts)
+        self.equation = Equation(form, self.state, inputs, conditions, options, self.counts, solver)
 
         times, locator = self.clock.times if self.clock else None, Locator(self.states.mesh)
         self.steps = 1 if times is None else len(times) - 1
@@ -102,6 +103,16 @@ class PDEModel(SpacedModel):
         ]
         firsts += [form for _, receivers in self.readings.receivers for form in receivers.forms]
         self.needs_states = any(self._state_fields & form.inputs for form in firsts)
+
+    def portion(self, groups: Groups) -> Self | None:
+        if len(self.sources) < groups.count:
+            return None
+        mine, chosen = copy.copy(self), range(len(self.sources))[groups.portion(len(self.sources))]
+        mine.sources, mine.readings = (
+            [self.sources[index] for index in chosen],
+            self.readings.of_sources(chosen),
+        )
+        return mine
 
     def _require_used(self, forms: list[ufl.Form], conditions: list[Any]) -> None:
         used = {each for form in forms for each in CompiledForm(form).inputs}

@@ -4,25 +4,22 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
-import basix
 import numpy as np
 import ufl
 from dolfinx import fem, la, mesh
 from mpi4py import MPI
 
 from ..core.gaussian import Prior
-from ..errors import Array, InputError
+from ..errors import Array, InputError, positive_number
 from ..linalg.blocks import Block
 from ..linalg.options import collect_options
 from ..linalg.random import Key
-from ..linalg.selected_inversion import sandwich_diagonal
-from ..linalg.solver import Solver
+from ..linalg.solver import Family, Kind, Solver
 from .cells import Cells
 from .coefficients import anisotropy_coefficient, scalar_coefficient
-from .evaluation import cell_dofs
 from .fields import FieldSpace
 from .forms import MatrixForm
-from .noise import WhiteNoise, node_labels
+from .noise import WhiteNoise
 
 ROBIN_DIVISOR = 1.42
 """A Robin coefficient of sqrt(gamma delta) over this roughly stands for the space beyond a flat wall."""
@@ -39,12 +36,18 @@ class _SquaredInversePrior(Prior):
         reaction: Any,
         robin: Any,
         mean: Any,
+        solver: Kind,
+        variance_error: float,
         petsc_options: Mapping[str, Any] | None,
     ) -> None:
         super().__init__(space.unwrap(mean, "mean"))
+        space.require_alike()
         self._fields = space
-        self._options = collect_options(petsc_options, "prior_")
-        self._scale = np.ones((space.local_size, 1))
+        hint = "Is the correlation length far larger than the mesh, or delta zero?"
+        options = collect_options(petsc_options, "prior_")
+        family = Family("the prior's operator", options, solver, hint, is_definite=True)
+        wanted = positive_number("variance_error", variance_error)
+        self._scale: Array | None = None
 
         cells = Cells(space.mesh)
         self._degree = 2 * space.functions.ufl_element().degree
@@ -55,36 +58,43 @@ class _SquaredInversePrior(Prior):
         self._stiffness = MatrixForm(volume * dx + robin * ufl.inner(u, v) * ds, space, space).assemble()
         self._mass = MatrixForm(ufl.inner(u, v) * ufl.dx(degree=self._degree), space, space).assemble()
 
-        hint = "Is the correlation length far larger than the mesh, or delta zero?"
-        self._solver = Solver(self._stiffness, "the prior's operator", self._options, hint=hint)
+        self._solver = Solver(self._stiffness, family)
         self._solver.factor()
         self._solver.require_regular()
+        self.variance_error = 0.0 if self._solver.has_sandwich() else wanted
 
     def mass(self, whitened: Block) -> Block:
         return self._mass @ whitened
 
     def root(self, loads: Block) -> Block:
-        shifts = self._solver.solve(loads)
-        shifts.array *= self._scale
+        shifts = self._fields.groups.share(self._solver.solve, loads)
+        if self._scale is not None:
+            shifts.array *= self._scale
         return shifts
 
     def root_transpose(self, gradients: Block) -> Block:
-        return self._solver.solve(gradients.like(self._scale * gradients.array))
+        loads = gradients if self._scale is None else gradients * self._scale
+        return self._fields.groups.share(self._solver.solve, loads)
 
-    def whiten(self, parameter: Block) -> Block:
-        solver = Solver(self._mass, "the mass matrix", {"ksp_type": "cg", "pc_type": "jacobi"})
+    def whiten(self, shifts: Block) -> Block:
+        solver = Solver(self._mass, Family("the mass matrix", {"ksp_type": "cg", "pc_type": "jacobi"}))
         solver.factor()
-        return solver.solve(self._stiffness @ parameter.like((parameter - self.center).array / self._scale))
+        return solver.solve(self._stiffness @ (shifts if self._scale is None else shifts * (1 / self._scale)))
 
     def white_noise(self, key: Key, numbers: range) -> Block:
         return self._noise(key, numbers)
+
+    def cheap_noise(self, key: Key, numbers: range) -> Block:
+        return self._noise.signs(key, numbers)
 
     @cached_property
     def _noise(self) -> WhiteNoise:
         return WhiteNoise(self._fields, self._degree)
 
-    def _compute_variances(self) -> Array:
-        return sandwich_diagonal(self._stiffness, self._mass)
+    def _compute_variances(self, rtol: float | None = None) -> Array:
+        if self.variance_error:
+            return self.estimate_variances(lambda noise: noise, rtol)
+        return self._solver.sandwich_diagonal(self._mass)
 
 
 class EllipticPrior(_SquaredInversePrior):
@@ -98,6 +108,8 @@ class EllipticPrior(_SquaredInversePrior):
     Args:
         space: A continuous Lagrange space. The components of a vector are independent.
         robin: By default sqrt(gamma delta) / 1.42. Zero gives the natural boundary condition.
+        solver: For A: "direct", "iterative", or "auto", which chooses by its size.
+        variance_error: The relative standard error of variances, where A is not factored.
         petsc_options: For the solves with A, without a prefix.
     """
 
@@ -110,6 +122,8 @@ class EllipticPrior(_SquaredInversePrior):
         anisotropy: Any = None,
         robin: Any = None,
         mean: Any = 0.0,
+        solver: Kind = "auto",
+        variance_error: float = 0.05,
         petsc_options: Mapping[str, Any] | None = None,
     ) -> None:
         fields = _lagrange(space)
@@ -121,7 +135,14 @@ class EllipticPrior(_SquaredInversePrior):
             robin = scalar_coefficient(fields, "robin", robin, may_vanish=True)
         diffusion = gamma * anisotropy_coefficient(fields, anisotropy)
         super().__init__(
-            fields, diffusion=diffusion, reaction=delta, robin=robin, mean=mean, petsc_options=petsc_options
+            fields,
+            diffusion=diffusion,
+            reaction=delta,
+            robin=robin,
+            mean=mean,
+            solver=solver,
+            variance_error=variance_error,
+            petsc_options=petsc_options,
         )
 
 
@@ -136,7 +157,8 @@ class MaternPrior(_SquaredInversePrior):
         space: A continuous Lagrange space. The components of a vector are independent.
         length: sqrt(8 nu) / kappa, the distance at which the correlation has fallen to about 0.13.
         anisotropy: A matrix. Along an eigenvector with eigenvalue s, the length is sqrt(s) times `length`.
-        petsc_options: For the solves with the elliptic operator, without a prefix.
+
+    The other arguments are as for `EllipticPrior`.
     """
 
     def __init__(
@@ -147,6 +169,8 @@ class MaternPrior(_SquaredInversePrior):
         length: Any,
         anisotropy: Any = None,
         mean: Any = 0.0,
+        solver: Kind = "auto",
+        variance_error: float = 0.05,
         petsc_options: Mapping[str, Any] | None = None,
     ) -> None:
         fields = _lagrange(space)
@@ -161,11 +185,14 @@ class MaternPrior(_SquaredInversePrior):
             reaction=delta,
             robin=delta / kappa * ufl.sqrt(ufl.dot(normal, theta * normal)) / ROBIN_DIVISOR,
             mean=mean,
+            solver=solver,
+            variance_error=variance_error,
             petsc_options=petsc_options,
         )
-        self._scale = (self._std / np.sqrt(super()._compute_variances()))[:, None]
+        variances = super()._compute_variances(rtol=1e-9)  # they define this prior, on any number of ranks
+        self._scale = (self._std / np.sqrt(variances))[:, None]
 
-    def _compute_variances(self) -> Array:
+    def _compute_variances(self, rtol: float | None = None) -> Array:
         return self._std**2
 
 
@@ -185,11 +212,8 @@ class CellPrior(Prior):
         ):
             raise InputError(f'CellPrior needs the space ("DG", 0), not {fields}')
         super().__init__(fields.unwrap(mean, "mean"))
+        fields.require_alike()
         self._std = _positive_std(fields, std)[:, None]
-        cells = Cells(space.mesh)
-        self._labels = np.empty(fields.local_size, dtype=np.uint64)
-        labels = node_labels(cells, space.ufl_element().basix_element, space.dofmap.bs)
-        self._labels[cell_dofs(space, slice(cells.count)).ravel()] = labels.ravel()
 
     def mass(self, whitened: Block) -> Block:
         return Block(self.space, whitened.expect(self.space, dual=False), dual=True)
@@ -200,11 +224,11 @@ class CellPrior(Prior):
     def root_transpose(self, gradients: Block) -> Block:
         return self.root(gradients)
 
-    def whiten(self, parameter: Block) -> Block:
-        return (parameter - self.center) * (1 / self._std)
+    def whiten(self, shifts: Block) -> Block:
+        return shifts * (1 / self._std)
 
     def white_noise(self, key: Key, numbers: range) -> Block:
-        return key.normal_block(self.space, self._labels, numbers)
+        return key.normal_block(self.space, self.space.labels, numbers)
 
     def _compute_variances(self) -> Array:
         return self._std[:, 0] ** 2
@@ -233,7 +257,7 @@ def _positive_std(space: FieldSpace, std: Any) -> Array:
 
 def _lagrange(space: fem.FunctionSpace) -> FieldSpace:
     fields, element = FieldSpace(space, "the prior's space"), space.ufl_element()
-    if element.is_mixed or element.element_family != basix.ElementFamily.P or element.discontinuous:
+    if not fields.nodal_dimension:
         raise InputError(f"this prior needs a continuous Lagrange space, not {fields}")
     if element.is_symmetric:
         raise InputError("this prior takes no symmetric tensors; use a vector of their components")

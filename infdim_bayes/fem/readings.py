@@ -1,5 +1,6 @@
 """From states to data. Distinct receivers read each state, and sparse weights spread that over the rows."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, Protocol
@@ -148,6 +149,16 @@ class Readings:
         self.receivers.append((slice(self.count, self.count + receivers.count), receivers))
         self.count += receivers.count
 
+    def of_sources(self, chosen: range) -> "Readings":
+        """The same with these sources alone, counted from 0."""
+        part = copy.copy(self)
+        part.weights = {
+            (step, source - chosen.start): selection
+            for (step, source), selection in self.weights.items()
+            if source in chosen
+        }
+        return part
+
     def at(self, step: int, source: int) -> "Selection | None":
         """The rows that this state affects, if there are any."""
         return self.weights.get((step, source))
@@ -162,10 +173,7 @@ class Selection:
     def __init__(self, rows: np.ndarray, receivers: np.ndarray, weights: Array, count: int) -> None:
         self.rows = rows
         self.matrix = scipy.sparse.csr_array((weights, (np.arange(len(rows)), receivers)), (len(rows), count))
-
-    @property
-    def is_used(self) -> np.ndarray:
-        return np.bincount(self.matrix.indices, minlength=self.matrix.shape[1]) > 0
+        self.transposed, self.is_used = self.matrix.T, np.bincount(receivers, minlength=count) > 0
 
 
 def _keys(group: Points | Functionals) -> list[Any]:

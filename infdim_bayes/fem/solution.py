@@ -116,10 +116,10 @@ class Solution(Linearization):
     def loaded(self, frame: Frame, source: int) -> Iterator[None]:
         """Have this step of this source in the forms."""
         model = self.model
-        if model.loaded is not self._token:
+        if model.parameter.loaded is not self._token:
             for variable, block in self._fields.items():
                 variable.assign(block)
-            model.loaded = self._token
+            model.parameter.loaded = self._token
         if model.old and frame.old is not None:
             model.old.assign(frame.old[source])
         if frame.new is not None:

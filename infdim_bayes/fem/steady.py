@@ -11,6 +11,7 @@ from dolfinx import fem
 from ..core.model import Linearization
 from ..errors import Array
 from ..linalg.blocks import Block, slices
+from ..linalg.solver import Kind
 from ..parallel import total
 from .nodal import Dirichlet
 from .pde import MEMORY, PDEModel
@@ -31,6 +32,7 @@ class SteadyPDE(PDEModel):
         sources: The experiments, if there are several.
         quadrature_degree: For integrals that name none. By default, UFL's estimate for the residual.
         initial_guess: Where a nonlinear solve starts. By default, the boundary data extended inwards.
+        solver: "direct", "iterative", or "auto", which chooses by the size and the kind of the operator.
         petsc_options: For KSP, PC and SNES, without a prefix.
         memory: The bytes on each rank for what is kept only to save work.
     """
@@ -46,6 +48,7 @@ class SteadyPDE(PDEModel):
         sources: Any = None,
         quadrature_degree: int | None = None,
         initial_guess: Any = None,
+        solver: Kind = "auto",
         petsc_options: Mapping[str, Any] | None = None,
         memory: float = MEMORY,
     ) -> None:
@@ -58,10 +61,10 @@ class SteadyPDE(PDEModel):
             bcs=bcs,
             sources=sources,
             quadrature_degree=quadrature_degree,
+            solver=solver,
             petsc_options=petsc_options,
         )
-        if initial_guess is not None:
-            self.guess = Block.join([self.states.unwrap(initial_guess, "initial_guess")] * len(self.sources))
+        self.guess = None if initial_guess is None else self.states.unwrap(initial_guess, "initial_guess")
         forms = [self.equation.operator, *self.readings.state_gradients]
         self.has_reciprocity = (
             len(self.sources) > 1
@@ -72,7 +75,9 @@ class SteadyPDE(PDEModel):
             self.product_cost = 2  # the prior's solves are all that is left
 
     def at(self, parameter: Block, near: Linearization | None = None) -> PDEPoint:
-        guess = near.last if isinstance(near, PDEPoint) and not self.is_linear else self.guess
+        guess = self.guess and self.guess[[0] * len(self.sources)]
+        if isinstance(near, PDEPoint) and not self.is_linear:
+            guess = near.last
         return (_ReciprocalPoint if self.has_reciprocity else PDEPoint)(self, parameter, guess)
 
     def solve(self, parameter: Any, *, source: int = 0) -> fem.Function:

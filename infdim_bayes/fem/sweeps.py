@@ -135,7 +135,7 @@ class AdjointSweep:
         selection = self._point.model.readings.at(frame.step, source)
         if selection is None:
             return None
-        return selection.matrix.T @ self._weights[np.ix_(selection.rows, self._columns.targets[part])]
+        return selection.transposed @ self._weights[np.ix_(selection.rows, self._columns.targets[part])]
 
     def step(self, frame: Frame, extra: Callable[[int, slice], Terms] | None = None) -> Block:
         """The adjoint states. `extra(source, part)` gives further terms of the right-hand sides."""

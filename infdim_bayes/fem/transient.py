@@ -11,7 +11,7 @@ from ..core.distribution import Draws
 from ..core.model import Linearization
 from ..errors import whole_number
 from ..linalg.blocks import Block
-from ..linalg.solver import Counts
+from ..linalg.solver import Counts, Kind
 from .clock import Clock
 from .equation import Equation
 from .forms import Variable
@@ -51,6 +51,7 @@ class TransientPDE(PDEModel):
         sources: Any = None,
         schedule: Mapping[Any, Callable[[float], Any]] | None = None,
         quadrature_degree: int | None = None,
+        solver: Kind = "auto",
         petsc_options: Mapping[str, Any] | None = None,
         memory: float = MEMORY,
         stored_states: int | None = None,
@@ -78,6 +79,7 @@ class TransientPDE(PDEModel):
             bcs=bcs,
             sources=sources,
             quadrature_degree=quadrature_degree,
+            solver=solver,
             petsc_options=petsc_options,
         )
 

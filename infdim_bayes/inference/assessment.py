@@ -153,13 +153,13 @@ def assess(
     sizes = [whole_number("particles", particles, 8), 0 if draws is None else whole_number("draws", draws, 2)]
     gaussian = _checked(approximation, posterior, seed, *sizes)
     excesses, evaluate = _Excesses(posterior, gaussian, key.at(0)), Evaluator(posterior)
-    modes = Modes([Mode(gaussian, 0.0)], True)
+    modes = Modes([Mode(gaussian)])
     if method != "pcn":
         modes = find_modes(posterior, approximation, key.at(1), searches, progress)
         if not (isinstance(approximation, LaplaceApproximation) and approximation.posterior is posterior):
             modes = modes.led_by(_closer(posterior, [gaussian, modes.found[0].gaussian], key.at(2)))
     with Progress(posterior.comm, "Bridge", progress) as report:
-        annealing = Annealing(evaluate, modes.mixture(), particles, method, key.at(3))
+        annealing = Annealing.begin(evaluate, modes.mixture(), particles, method, key.at(3))
         annealing.run(report)
     minimum = -annealing.log_normalizer
     minimum_error = max(annealing.error, ROUNDING * (1 + abs(minimum)))
@@ -175,6 +175,8 @@ def assess(
     first, gap_error = excesses.result(), float(np.hypot(error, minimum_error))
     faults = annealing.faults() + ([] if modes.is_complete else ["there are more modes than were found"])
     verdict = _verdict(value - minimum, gap_error, modes.count, faults, excesses.evaluate)
+    if method == "pcn" or not searches:
+        verdict += "\nThat holds only if the posterior has no other mode, and none was looked for."
     return Assessment(
         **asdict(first),
         minimum=minimum,

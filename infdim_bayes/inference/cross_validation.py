@@ -45,31 +45,34 @@ def held_out_log_density(approximation: LaplaceApproximation, folds: Folds) -> f
         for part in slices(approximation.rank):
             changes[:, part] = here.linearization.jacobian(posterior.prior.shift(gaussian.vectors[part]))
     phi = likelihood.at(here.prediction)
-    slopes, factor = weight * phi.gradient, weight * phi.fisher(changes / np.sqrt(1 + gaussian.values))
+    slopes, spread = weight * phi.gradient, changes / np.sqrt(1 + gaussian.values)
+    factor = weight * phi.fisher(spread)
     fitted = cost = 0.0
     for rows in folds:
         roots = _inverse_roots(phi.fisher, rows, len(slopes)) / np.sqrt(weight)
-        apply = np.multiply if roots.shape[2] == 1 else np.matmul
-        residuals, leverage = apply(roots, slopes[rows][:, :, None]), apply(roots, factor[rows])
-        log_root = np.log(roots if roots.shape[2] == 1 else roots.diagonal(0, 1, 2)).sum()
+        if roots.ndim == 2:
+            residuals, leverage = (roots * slopes[rows])[:, :, None], spread[rows] / roots[:, :, None]
+        else:
+            residuals, leverage = roots @ slopes[rows][:, :, None], roots @ factor[rows]
+        log_root = np.log(roots if roots.ndim == 2 else roots.diagonal(0, 1, 2)).sum()
         fitted -= log_root + np.sum(residuals**2) / 2 + rows.size * np.log(2 * np.pi) / 2
         if leverage.size:
             axes, singular, _ = np.linalg.svd(leverage, full_matrices=False)
             left = np.maximum(1 - singular**2, 1e-15)
-            cost += np.sum((axes.mT @ residuals)[:, :, 0] ** 2 * (1 / left - 1) - np.log(left)) / 2
+            cost += np.sum((axes.mT @ residuals)[:, :, 0] ** 2 * singular**2 / left - np.log(left)) / 2
     exact = likelihood.tempered_log_density(here.prediction, weight)
     return float((fitted if exact is None else exact) - cost)
 
 
 def _inverse_roots(precision: Square, rows: np.ndarray, size: int) -> Array:
-    """The inverse Cholesky factor of each fold's own block, or a column for each where the blocks are diagonal."""
+    """The inverse Cholesky factor of each fold's own block, or just its diagonal where the data are independent."""
     probes = np.column_stack([np.ones(size), Key(0).generator().uniform(1, 2, size)])
     diagonal, image = precision(probes).T
     try:
         if np.allclose(image, diagonal * probes[:, 1], rtol=1e-10, atol=0):
-            if not (diagonal > 0).all():
+            if not diagonal.any():
                 raise np.linalg.LinAlgError
-            return diagonal[rows][:, :, None] ** -0.5
+            return np.maximum(diagonal[rows], 1e-30 * diagonal.max()) ** -0.5
         blocks = np.empty((rows.size, rows.shape[1]))
         for part in slices(rows.size, 256):
             numbers = np.arange(part.start, part.stop)

@@ -1,12 +1,20 @@
 """The spectrum of the misfit's Hessian against the prior, by the route that costs fewer solves."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from ..core.posterior import Curvature, Evaluation, Posterior
-from ..linalg.blocks import Block, slices
+from ..linalg.accuracy import accuracy
+from ..linalg.blocks import SLICE_WIDTH, Block, slices
 from ..linalg.random import Key
-from ..linalg.spectrum import Spectrum, factored_spectrum, krylov_spectrum
+from ..linalg.spectrum import Krylov, Spectrum, factored_spectrum, krylov_spectrum
+from ..parallel import everywhere
 from ..progress import Progress, decades
+from .checkpoint import Journal
 
 TYPICAL_PRODUCTS = 256
 """What a matrix-free run takes for a typical rank. If the Jacobian costs no more, it is made at once."""
@@ -20,50 +28,112 @@ def data_space_fits(posterior: Posterior) -> bool:
     return data <= MOST_DATA and 8 * data * space.size <= MOST_BYTES * space.comm.size
 
 
-def gauss_newton_factor(here: Evaluation, kind: Curvature, progress: Progress | None = None) -> Block:
-    """F, with one column for each datum, where F F* is the whitened Gauss-Newton Hessian of the misfit."""
-    data = here.posterior.forward.size
-    factor = here.whitened.space.zeros(data)
+@dataclass
+class _Solves:
+    """Solves with a relative error of e change variances by about e times the root of the largest eigenvalue."""
+
+    posterior: Posterior
+    tolerance: float
+    largest: float = 1e6  # a guess, until a result shows a larger one
+
+    def __call__(self, compute: Callable[[], Block], eigenvalue: Callable[[float], float]) -> Block:
+        """`eigenvalue` estimates the largest from the result's longest column."""
+        while True:
+            with accuracy(self.tolerance / 5 / np.sqrt(self.largest), may_reuse=True) as demand:
+                result = compute()
+            if everywhere(self.posterior.comm, not demand.was_used):
+                return result
+            found = eigenvalue(np.sqrt(result.pair_columns(self.posterior.prior.mass(result)).max()))
+            is_enough, self.largest = not found > 4 * self.largest, max(self.largest, found)
+            if is_enough:
+                return result
+
+
+def gauss_newton_factor(
+    here: Evaluation,
+    kind: Curvature,
+    tolerance: float,
+    *,
+    earlier: Block | None = None,
+    report: Callable[[Block], None] = lambda _: None,
+) -> Block:
+    """F, with one column for each datum, where F F* is the whitened Gauss-Newton Hessian of the misfit.
+
+    `report` is shown the columns so far, which a later call takes as `earlier`.
+    """
+    forward, solves = here.posterior.forward, _Solves(here.posterior, tolerance)
+    order, factor = np.arange(forward.size), here.whitened.space.zeros(forward.size)
+    if forward.groups.count > 1:  # so that each slice has rows of every group's sources
+        order = np.argsort(order % -(-forward.size // forward.groups.count) // SLICE_WIDTH, kind="stable")
+    done = 0 if earlier is None else earlier.width
+    if earlier is not None:
+        factor.array[:, :done] = earlier.array
     here.linearization.prepare_jacobian()
-    for rows in slices(data):
-        factor.array[:, rows] = here.sensitivities(rows, kind).array
-        if progress and (rows.stop == data or rows.stop % 128 == 0 or progress.is_bar):
-            progress.update(rows.stop / data, f"Jacobian: {rows.stop} of {data} rows")
+    for part in slices(forward.size - done, SLICE_WIDTH * forward.groups.count):
+        columns = solves(
+            partial(here.sensitivities, order[done:][part], kind), lambda norm: forward.size * norm**2
+        )
+        factor.array[:, done:][:, part] = columns.array
+        report(factor[: done + part.stop])
     return factor
 
 
 def misfit_spectrum(
-    here: Evaluation, kind: Curvature, *, tolerance: float, max_rank: int | None, progress: Progress
+    here: Evaluation,
+    kind: Curvature,
+    tolerance: float,
+    max_rank: int | None = None,
+    progress: Progress | None = None,
+    journal: Journal | None = None,
 ) -> Spectrum:
     """The data-space route costs one solve for each datum, and the matrix-free one two a source for each product.
 
     The number of products depends on the rank, which is not known beforehand. So with many data the
     matrix-free route goes first, and gives way once it has spent what the other would cost.
     """
-    prior, data = here.posterior.prior, here.posterior.forward.size
+    posterior, prior, data = here.posterior, here.posterior.prior, here.posterior.forward.size
+    report, log = progress or Progress(posterior.comm, "", False), journal or Journal(None, "", posterior)
     budget = (
-        data / here.posterior.forward.product_cost
-        if kind != "full" and data_space_fits(here.posterior)
-        else np.inf
+        data / posterior.forward.product_cost if kind != "full" and data_space_fits(posterior) else np.inf
     )
-    largest = 0.0
+    state, largest = log.resume(Krylov, Spectrum) or {}, 0.0
+    if state and prior.norm(state["whitened"] - here.whitened) > 0:
+        state = {}  # the search has gone on since
+    groups = posterior.forward.groups.count
 
-    def proceed(products: int, unresolved: float) -> bool:
+    def keep(**now: Any) -> None:
+        now |= {"whitened": here.whitened, "groups": groups}
+        log.offer(lambda: (now, prior.mass(here.whitened), here.misfit), is_last="spectrum" in now)
+
+    def proceed(krylov: Krylov, unresolved: float) -> bool:
         nonlocal largest
         largest = max(largest, unresolved)
-        done = decades(largest, unresolved, tolerance / 6)
-        progress.update(done, f"{products} Hessian products, unresolved {unresolved:.1e}")
-        return products < budget
+        text = f"{krylov.products} Hessian products, unresolved {unresolved:.1e}"
+        report.update(decades(largest, unresolved, tolerance / 6), text)
+        keep(krylov=krylov)
+        return krylov.products < budget
 
-    if budget > min(TYPICAL_PRODUCTS, prior.space.size):
+    def show(factor: Block) -> None:
+        report.count(factor.width, data, "rows of the Jacobian")
+        keep(factor=factor)
+
+    if "spectrum" in state:
+        return state["spectrum"]
+    spectrum = None
+    if "factor" not in state and budget > min(TYPICAL_PRODUCTS, prior.space.size):
+        solves = _Solves(posterior, tolerance / 10)
         spectrum = krylov_spectrum(
-            lambda loads: here.curvature(loads, kind),
+            lambda loads: solves(partial(here.curvature, loads, kind), lambda norm: norm),
             prior.mass,
             lambda numbers: prior.white_noise(Key(0, (1,)), numbers),
             tolerance,
             max_rank,
             proceed,
+            state.get("krylov"),
         )
-        if spectrum is not None:
-            return spectrum
-    return factored_spectrum(gauss_newton_factor(here, kind, progress), prior.mass, tolerance, max_rank)
+    if spectrum is None:
+        earlier = state.get("factor") if state.get("groups") == groups else None
+        factor = gauss_newton_factor(here, kind, tolerance, earlier=earlier, report=show)
+        spectrum = factored_spectrum(factor, prior.mass, tolerance, max_rank)
+    keep(spectrum=spectrum)
+    return spectrum

@@ -14,7 +14,7 @@ from ..linalg.blocks import Block
 from ..linalg.random import Key
 from ..linalg.spaces import ArraySpace, ProductSpace
 from ..linalg.spectrum import factored_spectrum, shared_eigh
-from ..parallel import global_numbers
+from ..parallel import everywhere, global_numbers
 from .discrete import probabilities
 
 MOST_UNKNOWNS = 4096
@@ -33,9 +33,23 @@ def kl_divergence(first: Any, second: Any) -> float:
         return float(rel_entr(p, q).sum())
     other = _own_form(second, "second")
     try:
-        return relative_to(other.prior, first, "first").divergence_from(other)
+        own, mean, has_same_covariance = _compare(other.prior, first, "first")
+        if has_same_covariance:
+            return replace(own, prior=other.prior, mean=mean).divergence_from(other)
+        factor = _dense_factor(other.prior, own, "first")
     except _Singular:
         return np.inf
+    mass, rank = other.prior.mass, other.prior.support_dimension
+    if rank == factor.width:
+        units = _units(other.prior)
+        log_det = (
+            np.linalg.slogdet(units.pair(mass(factor)))[1] * 2 - np.linalg.slogdet(units.pair(mass(units)))[1]
+        )
+    else:
+        log_det = np.log(np.linalg.eigvalsh(factor.pair(mass(factor)))[-rank:]).sum()
+    standardized = other.power(factor, 0.5)
+    squares = standardized.pair_columns(mass(standardized)).sum() + other.distance(mean) ** 2
+    return max(float(squares - rank - log_det - np.log1p(other.values).sum()) / 2, 0.0)
 
 
 def entropy(distribution: Any) -> float:
@@ -49,9 +63,9 @@ def entropy(distribution: Any) -> float:
             "a field has no entropy: a function space has no uniform measure, and the value on a mesh grows "
             "without bound as that is refined. kl_divergence(distribution, prior) takes its place"
         )
-    root, std = _dense_root(gaussian.prior).array, np.sqrt(gaussian.prior.variances)
+    root, std = _dense_root(LowRank.of_prior(gaussian.prior)).array, np.sqrt(gaussian.prior.variances)
     singular = np.linalg.svd(root / std[:, None], compute_uv=False)
-    if singular[-1] < 1e-7 * singular[0]:
+    if gaussian.prior.support_dimension < space.size:
         return -np.inf
     value = np.sum(np.log(singular * std * np.sqrt(2 * np.pi * np.e))) - np.log1p(gaussian.values).sum() / 2
     if distribution.transform:
@@ -75,59 +89,77 @@ def _own_form(given: Any, name: str) -> LowRank:
 
 def relative_to(prior: Prior, given: Any, name: str) -> LowRank:
     """A Gaussian in the whitened coordinates of `prior`. Errors call it `name`."""
+    own, mean, has_same_covariance = _compare(prior, given, name)
+    if has_same_covariance:
+        return replace(own, prior=prior, mean=mean)
+    spectrum = factored_spectrum(_dense_factor(prior, own, name), prior.mass, 1e-28, None)
+    rank = prior.support_dimension
+    if len(spectrum.values) < rank or spectrum.values[0] > 1e12:
+        raise InputError(f"{name} is over a million times wider than the prior, or 1e14 times narrower")
+    kept = np.arange(rank)[::-1]
+    return LowRank(prior, mean, 1 / spectrum.values[kept] - 1, spectrum.vectors[kept])
+
+
+def _compare(prior: Prior, given: Any, name: str) -> tuple[LowRank, Block, bool]:
+    """The Gaussian in its own prior's terms, its mean in those of `prior`, and whether the two priors vary alike."""
     own = _own_form(given, name)
     if own.prior == prior:
-        return own
+        return own, own.mean, True
     if own.prior.space != prior.space:
         raise InputError(
             f"{name} is on {own.prior.space}, and cannot be compared with a Gaussian on {prior.space}"
         )
-    comm, probes = prior.space.comm, prior.white_noise(Key(0, (3,)), range(4))
+    probes = prior.white_noise(Key(0, (3,)), range(4))
     shifts = prior.root(probes)
-
-    def agree(first: Block, second: Block, scale: Any) -> bool:
-        return comm.allreduce(bool(np.all(np.abs(first.array - second.array) <= 1e-9 * scale))) == comm.size
-
-    size = np.abs(shifts.array).max(axis=1, keepdims=True)
     values = [each.physical(prior.center + shifts) for each in (prior, own.prior)]
-    if not agree(values[0], values[1], np.abs(values[0].array)):
+    if not _agree(values[0], values[1]):
         raise InputError(f"{name} has another transform, so the two are not Gaussian in the same coordinate")
-    mean = prior.whiten(given.center)
-    if not agree(prior.center + prior.shift(mean), given.center, 1e3 * (size + np.abs(given.center.array))):
-        raise _Singular(f"{name} has its mean where the prior has no mass")
-    if agree(
-        own.prior.shift(shifts), prior.shift(shifts), np.abs(prior.shift(shifts).array).max(initial=0)
-    ) and agree(own.prior.root(probes), shifts, size):
-        return replace(own, prior=prior, mean=mean)
-    return _dense_form(prior, own, mean, name)
+    offset = (own.prior.center - prior.center) + own.prior.shift(own.mean)
+    mean = prior.whiten(offset)
+    _require_within(prior, offset, mean, f"{name} has its mean where the prior has no mass")
+    is_alike = _agree(own.prior.root(probes), shifts) and _agree(own.prior.shift(shifts), prior.shift(shifts))
+    return own, mean, is_alike
 
 
-def _dense_form(prior: Prior, own: LowRank, mean: Block, name: str) -> LowRank:
+def _agree(first: Block, second: Block, rtol: float = 1e-9, scale: Any = 0.0) -> bool:
+    sizes = np.maximum(np.abs(second.array).max(axis=1, keepdims=True), scale)
+    return everywhere(first.space.comm, np.all(np.abs(first.array - second.array) <= rtol * sizes))
+
+
+def _require_within(prior: Prior, shifts: Block, whitened: Block, message: str) -> None:
+    if prior.support_dimension < prior.space.size and not _agree(
+        prior.shift(whitened), shifts, 1e-5, np.sqrt(prior.variances)[:, None]
+    ):
+        raise _Singular(message)
+
+
+def _dense_factor(prior: Prior, own: LowRank, name: str) -> Block:
+    """F, where F F* is the covariance of `own` in the whitened coordinates of `prior`."""
     if prior.space.size > MOST_UNKNOWNS:
         raise InputError(
             f"{name} rests on a prior with another covariance. That takes dense matrices, for at most "
             f"{MOST_UNKNOWNS} unknowns and not {prior.space.size}; the divergence of such fields mostly grows "
             "without bound as the mesh is refined"
         )
-    root = _dense_root(own.prior, own)
-    factor = prior.whiten(prior.center + root)
-    missed = np.abs(prior.shift(factor).array - root.array).max(axis=1, initial=0.0)
-    if prior.space.comm.allreduce(int(np.sum(missed > 1e-5 * np.sqrt(own.prior.variances)))):
-        raise _Singular(f"{name} varies in a direction in which the prior does not")
-    whole = prior.whiten(prior.center + _dense_root(prior))
-    spectrum = factored_spectrum(factor, prior.mass, 1e-28, None)
-    kept = np.arange(round(whole.pair_columns(prior.mass(whole)).sum()))  # the prior's rank
-    if len(spectrum.values) < len(kept) or spectrum.values[kept[-1]] < 1e-14 * spectrum.values[0]:
+    if own.prior.support_dimension < prior.support_dimension:
         raise _Singular(f"{name} does not vary in a direction in which the prior does")
-    return LowRank(prior, mean, 1 / spectrum.values[kept[::-1]] - 1, spectrum.vectors[kept[::-1]])
+    root = _dense_root(own)
+    factor = prior.whiten(root)
+    _require_within(prior, root, factor, f"{name} varies in a direction in which the prior does not")
+    return factor
 
 
-def _dense_root(prior: Prior, gaussian: LowRank | None = None) -> Block:
-    """R, where R R' is the covariance of x under `gaussian`, or else under the prior."""
+def _units(prior: Prior) -> Block:
     space = prior.space
     units = space.zeros(space.size)
     units.array[np.arange(space.local_size), global_numbers(space.comm, space.local_size)] = 1.0
+    return units
+
+
+def _dense_root(gaussian: LowRank) -> Block:
+    """R, where R R' is the covariance of x."""
+    prior = gaussian.prior
+    units = _units(prior)
     loads = prior.mass(units)
-    masses, axes = shared_eigh(space.comm, units.pair(loads))
-    noise = loads @ (axes / np.sqrt(masses) @ axes.T)
-    return prior.root(gaussian.power(noise, -0.5) if gaussian else noise)
+    masses, axes = shared_eigh(prior.space.comm, units.pair(loads))
+    return prior.root(gaussian.power(loads @ (axes / np.sqrt(masses) @ axes.T), -0.5))

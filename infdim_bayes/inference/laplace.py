@@ -3,10 +3,11 @@
 from typing import Any, Literal
 
 from ..core.low_rank import Approximation, LowRank
-from ..core.posterior import Posterior
+from ..core.posterior import Posterior, require_posterior
 from ..errors import InputError, positive_number, whole_number
 from ..linalg.spectrum import Spectrum
 from ..progress import Progress
+from .checkpoint import Destination, Journal
 from .curvature import misfit_spectrum
 from .newton import search
 from .results import MapResult, describe
@@ -23,6 +24,7 @@ def laplace(
     tolerance: float = 0.01,
     max_rank: int | None = None,
     max_iterations: int = 200,
+    checkpoint: Destination = None,
     progress: bool = True,
 ) -> "LaplaceApproximation":
     """Find the MAP point, as `find_map` does, and the Gaussian around it.
@@ -38,9 +40,11 @@ def laplace(
         raise InputError(f"tolerance is a relative error, and must be below 1, not {tolerance!r}")
     if max_rank is not None:
         whole_number("max_rank", max_rank)
-    result, here = search(posterior, start, rtol, max_iterations, progress)
-    with here, Progress(posterior.comm, "Laplace", progress) as report:
-        spectrum = misfit_spectrum(here, hessian, tolerance=tolerance, max_rank=max_rank, progress=report)
+    require_posterior(posterior)
+    journal = Journal(checkpoint, f"spectrum-{hessian}", posterior, {"tolerance": float(tolerance)})
+    result, here = search(posterior, start, rtol, max_iterations, progress, checkpoint)
+    with here, journal, Progress(posterior.comm, "Laplace", progress) as report:
+        spectrum = misfit_spectrum(here, hessian, tolerance, max_rank, report, journal)
         report.update(1.0, f"{len(spectrum.values)} eigenpairs")
     return LaplaceApproximation(result, spectrum, hessian, float(tolerance))
 

@@ -21,18 +21,34 @@ from .divergence import relative_to
 from .laplace import LaplaceApproximation
 from .newton import search
 from .results import MapResult
+from .sampling.cloud import Evaluator
 from .sampling.mixture import Mixture
 
 SEARCHES = 8
 MOST_MODES = 32
+MOST_STEPS = 100
+SCREENED = 32
+"""Every other search starts from the best fitting of so many draws, half of them twice as wide as the prior."""
 FAINT = 15.0
 """A mode is left out if its Laplace estimate of log Z is lower than the best by more than this."""
+UNSOLVED = 1e100
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Mode:
     gaussian: LowRank
-    log_mass: float  # Laplace's estimate
+    cost: float = 0.0
+    log_det: float = 0.0
+    visits: int = 1
+
+    @property
+    def log_mass(self) -> float:
+        """Laplace's estimate."""
+        return -self.cost - self.log_det / 2
+
+    def holds(self, result: MapResult) -> bool:
+        """A flat mode is within a standard deviation of everything, so the costs must agree too."""
+        return abs(result.cost - self.cost) < 1 and self.gaussian.distance(result.whitened) < 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,15 +56,18 @@ class Modes:
     """The first is the start's own."""
 
     found: list[Mode]
-    is_complete: bool  # False if the search was cut short while it still found new ones
+    is_complete: bool = True  # False if the search was cut short while it still found new ones
 
     @property
     def count(self) -> int:
         return len(self._weighty())
 
+    @property
+    def best(self) -> Mode:
+        return max(self.found, key=lambda mode: mode.log_mass)
+
     def _weighty(self) -> list[Mode]:
-        best = max(mode.log_mass for mode in self.found)
-        return [mode for mode in self.found if mode.log_mass >= best - FAINT]
+        return [mode for mode in self.found if mode.log_mass >= self.best.log_mass - FAINT]
 
     def led_by(self, gaussian: LowRank) -> "Modes":
         return replace(self, found=[replace(self.found[0], gaussian=gaussian), *self.found[1:]])
@@ -70,66 +89,84 @@ def given_gaussian(posterior: Posterior, start: Any) -> LowRank | None:
     return None
 
 
-def find_modes(posterior: Posterior, start: Any, key: Key, searches: int, progress: bool) -> Modes:
-    """Search from `start`, and then from prior draws until so many `searches` in a row find nothing new."""
-    whole_number("searches", searches)
-    prior, found, misses = posterior.prior, [_first_mode(posterior, start, progress)], 0
-    with Progress(posterior.comm, "Modes", progress and searches > 0) as report:
-        for index in range(searches * MOST_MODES):
-            noise = prior.white_noise(key, range(index // 2, index // 2 + 1)) * (-1.0) ** index
-            mode = _new_mode(posterior, prior.whiten(prior.center + prior.root(noise)), found)
-            found += [mode] if mode else []
-            misses = (
-                0 if mode and mode.log_mass > max(each.log_mass for each in found) - FAINT else misses + 1
-            )
-            count = Modes(found, True).count
-            report.update(misses / searches, f"{count} found in {index + 1} searches")
-            if misses >= searches or count >= MOST_MODES:
-                break
-    return Modes(found, misses >= searches)
-
-
-def _first_mode(posterior: Posterior, start: Any, progress: bool) -> Mode:
-    """A sampler needs no exact mode, and there is none where the model ends before the cost's minimum."""
-    if isinstance(start, LaplaceApproximation) and start.posterior is posterior:
-        return Mode(start.gaussian, start.log_normalizer)
-    try:
-        result, here = search(posterior, start, 1e-6, 200, progress)
-        here.close()
-    except ConvergenceError as error:
-        result = error.result
-    except SolveError:
-        return Mode(LowRank.of_prior(posterior.prior), -1e100)
-    return _mode_at(result)
-
-
-def _new_mode(posterior: Posterior, guess: Block, known: list[Mode]) -> Mode | None:
-    try:
-        result, here = search(posterior, guess, 1e-6, 100, False)
-    except SolveError:
-        return None
-    here.close()
-    is_known = any(mode.gaussian.distance(result.whitened) < 1 for mode in known if mode.log_mass > -1e100)
-    return None if is_known else _mode_at(result)
-
-
-def _mode_at(result: MapResult) -> Mode:
-    posterior = result.posterior
-    with (
-        suppress(SolveError),
-        posterior.at(result.whitened) as here,
-        Progress(posterior.comm, "", False) as quiet,
-    ):
-        spectrum = misfit_spectrum(here, "gauss_newton", tolerance=0.01, max_rank=None, progress=quiet)
-        gaussian = LowRank(posterior.prior, result.whitened, spectrum.values, spectrum.vectors)
-        return Mode(gaussian, -result.cost - spectrum.log_det / 2)
-    return Mode(replace(LowRank.of_prior(posterior.prior), mean=result.whitened), -result.cost)
-
-
 def modes_around(posterior: Posterior, start: Any, key: Key, searches: int, progress: bool) -> Modes:
     """The modes, with `start` itself for its own if it is a `given_gaussian`."""
     given = given_gaussian(posterior, start)
     if given and not whole_number("searches", searches):
-        return Modes([Mode(given, 0.0)], True)
+        return Modes([Mode(given)])
     modes = find_modes(posterior, start, key, searches, progress)
     return modes.led_by(given) if given else modes
+
+
+def find_modes(posterior: Posterior, start: Any, key: Key, searches: int, progress: bool) -> Modes:
+    """Search from `start`, and then from prior draws until so many `searches` in a row find nothing new.
+
+    A rugged cost has no end of faint minima. The search is then complete if it came to the best several times.
+    """
+    whole_number("searches", searches)
+    modes, misses = Modes([_first_mode(posterior, start, progress)]), 0
+    with Progress(posterior.comm, "Modes", progress and searches > 0) as report:
+        for index in range(16 * searches):
+            misses = 0 if _explore(posterior, _guess(posterior, key, index), modes.found) else misses + 1
+            report.update(misses / searches, f"{modes.count} found in {index + 1} searches")
+            if misses >= searches or modes.count >= MOST_MODES:
+                break
+    return replace(
+        modes, is_complete=modes.count < MOST_MODES and (misses >= searches or modes.best.visits >= 3)
+    )
+
+
+def _guess(posterior: Posterior, key: Key, index: int) -> Block:
+    prior = posterior.prior
+    if index % 2:
+        points = prior.white_noise(key.at(index), range(SCREENED)) * np.resize([1.0, 2.0], SCREENED)
+        point = points[int(np.argmin(Evaluator(posterior)(points, slopes=False).misfits))]
+    else:
+        point = prior.white_noise(key.at(index // 4 * 4), range(1)) * (-1.0) ** (index // 2)  # mirrored pairs
+    return prior.whiten(prior.root(point))
+
+
+def _descend(posterior: Posterior, start: Any, steps: int, progress: bool) -> MapResult | None:
+    """A sampler needs no exact mode, and there is none where the model ends before the cost's minimum."""
+    try:
+        result, here = search(posterior, start, 1e-6, steps, progress)
+    except ConvergenceError as error:
+        return error.result
+    except SolveError:
+        return None
+    here.close()
+    return result
+
+
+def _first_mode(posterior: Posterior, start: Any, progress: bool) -> Mode:
+    if isinstance(start, LaplaceApproximation) and start.posterior is posterior:
+        return Mode(start.gaussian, start.map.cost, start.spectrum.log_det)
+    result = _descend(posterior, start, 2 * MOST_STEPS, progress)
+    return _mode_at(result) if result else Mode(LowRank.of_prior(posterior.prior), UNSOLVED)
+
+
+def _explore(posterior: Posterior, guess: Block, known: list[Mode]) -> bool:
+    """Whether a search from here adds a mode. One that was cut short counts only if it beats all that are known."""
+    if not (result := _descend(posterior, guess, MOST_STEPS, False)):
+        return False
+    if old := next((mode for mode in known if mode.holds(result)), None):
+        old.visits += 1
+        return False
+    least = min(mode.cost for mode in known)
+    if not result.converged and result.cost > least + (FAINT if result.iterations < MOST_STEPS else 0.0):
+        return False
+    is_hopeless = -result.cost < max(mode.log_mass for mode in known) - FAINT
+    known.append(_flat_mode(result) if is_hopeless else _mode_at(result))
+    return True
+
+
+def _mode_at(result: MapResult) -> Mode:
+    with suppress(SolveError), result.posterior.at(result.whitened) as here:
+        spectrum = misfit_spectrum(here, "gauss_newton", 0.01)
+        gaussian = LowRank(result.posterior.prior, result.whitened, spectrum.values, spectrum.vectors)
+        return Mode(gaussian, result.cost, spectrum.log_det)
+    return _flat_mode(result)
+
+
+def _flat_mode(result: MapResult) -> Mode:
+    return Mode(replace(LowRank.of_prior(result.posterior.prior), mean=result.whitened), result.cost)

@@ -13,10 +13,12 @@ import numpy as np
 
 from ..core.posterior import Curvature, Evaluation, Posterior, require_posterior
 from ..errors import ConvergenceError, SolveError, positive_number, whole_number
+from ..linalg.accuracy import accuracy
 from ..linalg.blocks import Block
 from ..linalg.cg import Outcome, Preconditioner, conjugate_gradients
 from ..linalg.random import Key
 from ..progress import Progress, decades
+from .checkpoint import Destination, Journal, State
 from .curvature import data_space_fits, gauss_newton_factor
 from .line_search import line_search, tempered_cost
 from .results import Iterate, MapResult
@@ -31,6 +33,7 @@ def find_map(
     start: Any = None,
     rtol: float = 1e-6,
     max_iterations: int = 200,
+    checkpoint: Destination = None,
     progress: bool = True,
 ) -> MapResult:
     """Minimise weight Phi + the prior's cost.
@@ -39,27 +42,36 @@ def find_map(
         start: An earlier result, from any mesh, weight or data, or else a field. By default, the prior mean.
         rtol: The gradient's norm must fall to this share of its value at the prior mean. It must also fall
             to 100 sqrt(rtol), which bounds the distance to the MAP point in posterior standard deviations.
+        checkpoint: A folder, or a `Checkpoint`, in which the search is kept and from which it resumes.
         progress: False silences the report.
 
     Raises:
         ConvergenceError: With the last iterate as its `result`.
     """
-    result, here = search(posterior, start, rtol, max_iterations, progress)
+    result, here = search(posterior, start, rtol, max_iterations, progress, checkpoint)
     here.close()
     return result
 
 
 def search(
-    posterior: Posterior, start: Any, rtol: float, max_iterations: int, progress: bool
+    posterior: Posterior,
+    start: Any,
+    rtol: float,
+    max_iterations: int,
+    progress: bool,
+    checkpoint: Destination = None,
 ) -> tuple[MapResult, Evaluation]:
     """The result, and the open evaluation at its point. A `Block` as the start is a cold, whitened one."""
     require_posterior(posterior)
     rtol = positive_number("rtol", rtol)
     whole_number("max_iterations", max_iterations)
-    with Progress(posterior.comm, "MAP", progress) as report:
-        newton = _Newton(posterior, start, rtol)
+    journal = Journal(checkpoint, "map", posterior)
+    with journal, Progress(posterior.comm, "MAP", progress) as report:
+        with accuracy(min(1e-5 * rtol, 1e-9), may_reuse=True):
+            newton = _Newton(posterior, start, rtol, journal.resume(Iterate, Preconditioner))
         try:
-            newton.run(max_iterations, report)
+            with accuracy(min(1e-5 * newton.target / (newton.reference or 1.0), 1e-9), may_reuse=True):
+                newton.run(max_iterations, report, journal)
         except SolveError as error:
             newton.here.close()
             result = newton.result(converged=False)
@@ -75,10 +87,27 @@ def search(
 class _Newton:
     """One search. Until a step has had to be shortened, only one evaluation and its factorisation are open."""
 
-    def __init__(self, posterior: Posterior, start: Any, rtol: float) -> None:
+    STORED = ("reference", "preconditioner", "share", "is_near", "is_quadratic", "is_curved", "history")
+
+    def __init__(self, posterior: Posterior, start: Any, rtol: float, earlier: State | None) -> None:
         self.posterior, self.prior = posterior, posterior.prior
+        if earlier is None:
+            self._begin(start)
+        else:
+            self.here = self._evaluate(earlier.pop("whitened"))
+            vars(self).update(earlier)
+        self.rtol, self.distance = rtol, 100 * np.sqrt(rtol)
+        self.target = min(rtol * self.reference, self.distance)
+
+    def _snapshot(self) -> tuple[State, Block, float]:
+        state = {name: getattr(self, name) for name in self.STORED} | {"whitened": self.here.whitened}
+        return state, self.prior.mass(self.here.whitened), self.here.misfit
+
+    def _begin(self, start: Any) -> None:
         space = self.prior.space
-        guess, factor = (space.zeros(), space.zeros(0)) if start is None else warm_start(posterior, start)
+        guess, factor = (
+            (space.zeros(), space.zeros(0)) if start is None else warm_start(self.posterior, start)
+        )
         reference = None if start is None else self._gradient_at_mean(start)
         self.here = self._evaluate(guess)
         self.reference = self.here.gradient_norm if reference is None else reference
@@ -87,8 +116,6 @@ class _Newton:
             self.here.close()
             nudge = self.prior.root_transpose(self.prior.white_noise(Key(0, (2,)), range(1)))
             self.here, self.reference = self._evaluate(nudge * (0.1 / self.prior.norm(nudge))), 1.0
-        self.rtol, self.distance = rtol, 100 * np.sqrt(rtol)
-        self.target = min(rtol * self.reference, self.distance)
         self.preconditioner = Preconditioner.of(factor, self.prior.mass)
         self.share = self._balanced_share() if start is None or isinstance(start, Block) else 1.0
         self.is_near = factor.width > 0
@@ -122,14 +149,16 @@ class _Newton:
             self.preconditioner = self.preconditioner.scaled(share / self.share)
             self.share = share
 
-    def run(self, max_iterations: int, report: Progress) -> None:
+    def run(self, max_iterations: int, report: Progress, journal: Journal) -> None:
         self._show(report)
         while self.here.gradient_norm > self.target:
             if len(self.history) > max_iterations:
                 raise SolveError(f"max_iterations={max_iterations} was reached")
             if not self._step():
-                return
+                break
             self._show(report)
+            journal.offer(self._snapshot)
+        journal.offer(self._snapshot, is_last=True)
 
     def _step(self) -> bool:
         """Take one step. False means that the point is the minimiser as far as rounding can tell."""
@@ -199,9 +228,15 @@ class _Newton:
         """The Newton step. Where CG costs as much as the whole Jacobian, that becomes the preconditioner."""
         here, forward = self.here, self.posterior.forward
         kind: Curvature = "full" if full else "search"
+
+        def hessian(block: Block) -> Block:
+            """The gradient at the prior mean stands in for the largest eigenvalue, which magnifies errors."""
+            with accuracy(0.3 * forcing / np.sqrt(max(self.reference, 1e4))):
+                return block + self.share * here.curvature(self.prior.mass(block), kind)
+
         solve = partial(
             conjugate_gradients,
-            lambda block: block + self.share * here.curvature(self.prior.mass(block), kind),
+            hessian,
             -gradient,
             goal=forcing * self.prior.norm(gradient),
             floor=self.target / 2,
@@ -211,7 +246,9 @@ class _Newton:
         outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome
-        exact = Preconditioner.of(np.sqrt(self.share) * gauss_newton_factor(here, "search"), self.prior.mass)
+        exact = Preconditioner.of(
+            np.sqrt(self.share) * gauss_newton_factor(here, "search", 0.1), self.prior.mass
+        )
         again = solve(exact, limit=MOST_CG_ITERATIONS)
         return replace(again, iterations=outcome.iterations + again.iterations)
 

@@ -7,17 +7,19 @@ import numpy as np
 from ..core.distribution import Empirical, Moments
 from ..core.low_rank import LowRank
 from ..core.posterior import Posterior, require_posterior
-from ..errors import whole_number
+from ..errors import Array, whole_number
 from ..linalg.blocks import Block
 from ..linalg.random import Key
 from ..parallel import require_same
 from ..progress import Progress
+from .checkpoint import Destination, Journal
 from .modes import SEARCHES, modes_around
 from .results import describe
-from .sampling.annealing import Annealing
-from .sampling.cloud import Evaluator
+from .sampling.annealing import Annealing, Level
+from .sampling.cloud import Cloud, Evaluator
 from .sampling.kernels import Method, require_method
 from .sampling.mixture import Mixture
+from .sampling.tuning import Kernel
 
 
 def smc(
@@ -29,6 +31,7 @@ def smc(
     sweeps: int = 8,
     method: Method = "hmc",
     searches: int = SEARCHES,
+    checkpoint: Destination = None,
     progress: bool = True,
 ) -> "Particles":
     """Temper adaptively from the prior to the posterior.
@@ -37,29 +40,63 @@ def smc(
         start: A Gaussian to temper from instead, or any earlier result or field to find one from.
         sweeps: How often the particles are moved and kept, once they are at the posterior.
         method: What moves them, as for `sample`.
-        searches: With a start, other modes are looked for as in `sample`.
+        searches: As for `sample`, as is `checkpoint`.
     """
     require_posterior(posterior)
     require_method(method)
-    key, evaluate = Key(seed), Evaluator(posterior)
-    sizes = [whole_number("particles", particles, 8), whole_number("sweeps", sweeps, 1), seed]
-    require_same(posterior.comm, "the seed and the sizes", np.array(sizes, dtype=object))
-    origin, has_all_modes = Mixture.of(LowRank.of_prior(posterior.prior)), True
-    if start is not None:
-        modes = modes_around(posterior, start, key.at(0), 0 if method == "pcn" else searches, progress)
-        origin, has_all_modes = modes.mixture(), modes.is_complete
-    with Progress(posterior.comm, "SMC", progress) as report:
-        annealing = Annealing(evaluate, origin, particles, method, key.at(1))
-        annealing.run(report)
-        error, clouds = annealing.error, []
-        for _ in range(sweeps):
-            annealing.mix()
-            clouds.append((posterior.prior.physical(annealing.cloud.parameters), annealing.cloud.misfits))
-        result = Particles(
-            evaluate, annealing, error, clouds, has_all_modes, {"method": method, "seed": int(seed)}
+    key, settings = (
+        Key(seed),
+        {"method": method, "seed": int(seed), "particles": whole_number("particles", particles, 8)},
+    )
+    settings["sweeps"] = whole_number("sweeps", sweeps, 1)
+    require_same(posterior.comm, "the seed and the sizes", np.array([*settings.values()], dtype=object))
+    journal = Journal(checkpoint, "particles", posterior, settings)
+    if not (state := journal.resume(Annealing, Evaluator, Key, Kernel, Mixture, LowRank, Cloud, Level)):
+        origin, has_all_modes = _origin(
+            posterior, start, key.at(0), 0 if method == "pcn" else searches, progress
         )
-        report.update(1.0, f"log Z = {result.log_normalizer:.6g} +- {error:.2g}, {result.diagnosis}")
+        annealing = Annealing.begin(Evaluator(posterior), origin, particles, method, key.at(1))
+        state = {"annealing": annealing, "has_all_modes": has_all_modes, "draws": [], "misfits": []}
+    annealing = state["annealing"]
+
+    def pause() -> None:
+        cloud, is_last = annealing.cloud, len(state["draws"]) == sweeps
+        sound = int(np.argmin(cloud.misfits))
+        journal.offer(lambda: (state, cloud.points[sound], cloud.misfits[sound]), is_last=is_last)
+
+    with journal, Progress(posterior.comm, "SMC", progress) as report:
+        annealing.run(report, pause)
+        state.setdefault("error", annealing.error)
+        while len(state["draws"]) < sweeps:
+            annealing.mix()
+            state["draws"].append(posterior.prior.physical(annealing.cloud.parameters))
+            state["misfits"].append(annealing.cloud.misfits)
+            pause()
+        result = Particles(settings, **state)
+        report.update(1.0, f"log Z = {result.log_normalizer:.6g} +- {state['error']:.2g}, {result.diagnosis}")
     return result
+
+
+def _origin(
+    posterior: Posterior, start: Any, key: Key, searches: int, progress: bool
+) -> tuple[Mixture, bool]:
+    """What is tempered from, and whether it is known to hold all modes.
+
+    Tempering passes over a narrow mode in which no particle happens to lie. So where the cost has several
+    minima, their Gaussians join the prior.
+    """
+    prior = Mixture.of(LowRank.of_prior(posterior.prior))
+    if start is None and not whole_number("searches", searches):
+        return prior, True
+    modes = modes_around(posterior, start, key, searches, progress)
+    mixture = modes.mixture()
+    if start is not None:
+        return mixture, modes.is_complete
+    if len(modes.found) == 1:
+        return prior, True
+    return Mixture(
+        [*prior.components, *mixture.components], np.append(1, mixture.shares) / 2
+    ), modes.is_complete
 
 
 class Particles(Empirical):
@@ -67,27 +104,28 @@ class Particles(Empirical):
 
     def __init__(
         self,
-        evaluate: Evaluator,
+        settings: dict[str, Any],
         annealing: Annealing,
         error: float,
-        sweeps: list[tuple[Block, Any]],
+        draws: list[Block],
+        misfits: list[Array],
         has_all_modes: bool,
-        settings: dict[str, Any],
     ) -> None:
+        evaluate = annealing.evaluate
         self.posterior = posterior = evaluate.posterior
-        draws, weights = Block.join([block for block, _ in sweeps]), np.tile(annealing.weights, len(sweeps))
-        super().__init__(Moments.none(draws.space.local_size).added(draws.array, weights), draws, weights)
+        kept, weights = Block.join(draws), np.tile(annealing.weights, len(draws))
+        super().__init__(Moments.none(kept.space).added(kept, weights), kept, weights)
         self.levels = tuple(annealing.levels)
         self.log_normalizer, self.log_normalizer_error = annealing.log_normalizer, error
         self.log_evidence = self.log_normalizer + posterior.weight * posterior.likelihood.log_constant
-        misfit = float(self.weights @ np.concatenate([misfits for _, misfits in sweeps]))
+        misfit = float(self.weights @ np.concatenate(misfits))
         self.expected_misfit, self.kl = misfit / posterior.weight, -self.log_normalizer - misfit
         self.evaluations, self.failures = evaluate.evaluations, evaluate.failures
         self.divergences = annealing.divergences
         faults = annealing.faults() + ([] if has_all_modes else ["there are more modes than were found"])
         self.converged = not faults
         self.diagnosis = f"NOT converged: {'; '.join(faults)}" if faults else "converged"
-        self._settings = settings | {"particles": annealing.cloud.width}
+        self._settings = settings
 
     def summary(self) -> dict[str, Any]:
         """The numbers that describe this result."""

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 
 from ..core.distribution import Distribution
 from ..core.gaussian import Prior
@@ -13,7 +12,6 @@ from ..core.posterior import Posterior
 from ..errors import InputError, SolveError
 from ..linalg.blocks import Block
 from ..linalg.spectrum import Spectrum
-from ..progress import Progress
 from .curvature import misfit_spectrum
 from .results import MapResult
 
@@ -36,6 +34,7 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
     prior, space = posterior.prior, posterior.prior.space
     if isinstance(start, Block):
         return start, space.zeros(0)
+    start = getattr(start, "approximation", start)
     old = getattr(start, "posterior", None)
     if not isinstance(old, Posterior):
         return _whiten(prior, start.mean if isinstance(start, Distribution) else start), space.zeros(0)
@@ -44,7 +43,7 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
     carry = space.transfer_from(old.prior.space)
     if old.prior.space == space and old.prior != prior:
         point = carry(old.prior.physical(old.prior.center + old.prior.shift(earlier.mean)))
-        return prior.whiten(prior.coordinate(point, "start")), space.zeros(0)
+        return prior.whiten(prior.coordinate(point, "start") - prior.center), space.zeros(0)
     values = earlier.values * posterior.weight / old.weight
     count = int(np.sum(values > SMALLEST))
     if not count:
@@ -53,7 +52,7 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
 
 
 def _whiten(prior: Prior, field: Any) -> Block:
-    return prior.whiten(prior.coordinate(prior.space.unwrap(field, "start"), "start"))
+    return prior.whiten(prior.coordinate(prior.space.unwrap(field, "start"), "start") - prior.center)
 
 
 def _as_gaussian(result: Any, new_size: int) -> LowRank:
@@ -73,9 +72,7 @@ def _as_gaussian(result: Any, new_size: int) -> LowRank:
 def _coarse_spectrum(earlier: MapResult) -> Spectrum | None:
     """On a much coarser mesh, the spectrum costs less than the CG iterations that it saves on the fine one."""
     try:
-        with earlier.posterior.at(earlier.whitened) as here, Progress(MPI.COMM_SELF, "", False) as quiet:
-            return misfit_spectrum(
-                here, "gauss_newton", tolerance=2 * SMALLEST, max_rank=None, progress=quiet
-            )
+        with earlier.posterior.at(earlier.whitened) as here:
+            return misfit_spectrum(here, "gauss_newton", 2 * SMALLEST)
     except SolveError:
         return None

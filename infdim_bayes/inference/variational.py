@@ -60,7 +60,7 @@ def variational(
     sizes = [whole_number("draws", draws, 1), whole_number("max_iterations", max_iterations), seed]
     require_same(posterior.comm, "the seed and the sizes", np.array(sizes, dtype=object))
     modes = modes_around(posterior, start, key.at(0), searches if start is None else 0, progress)
-    gaussian = max(modes.found, key=lambda mode: mode.log_mass).gaussian
+    gaussian = modes.best.gaussian
     goal, averaged, noise = -(-draws // (2 * PAIRS)), 0, 0.0
     pool = posterior.prior.space.zeros(0)
     history: list[Array] = []

@@ -165,6 +165,8 @@ def choose_weight(
         if is_inside := limits[0] <= here + stride <= limits[1]:
             minimize_scalar(loss, bounds=(here - STRIDE, here + STRIDE), options={"xatol": 0.1})
     weights, values = np.transpose(sorted(scores.items()))
+    if not np.isfinite(values).any():
+        raise SolveError("held-out data have no density at any weight; a custom likelihood may need fisher=")
     peak, (fit,) = int(np.argmax(values)), best
     is_at_limit = not (is_inside and 0 < peak < len(values) - 1 and np.isfinite(values[peak + 1]))
     count = sum(len(each) for each in groups)

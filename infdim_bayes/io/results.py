@@ -1,13 +1,11 @@
 """The results folder: fields for ParaView, the numbers, and a picture."""
 
-import fcntl
 import json
 import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from mpi4py import MPI
 
 from ..errors import InputError
 from ..inference.mcmc import Chains
+from ..locks import locked
 from ..parallel import on_root, together
 from ..version import __version__
 from .files import FilePath
@@ -95,7 +94,7 @@ def _write_fields(comm: MPI.Comm, path: Path, fields: list[fem.Function]) -> Non
         if not path.parent.is_dir():
             raise InputError(f"not all ranks see the folder {path.parents[1]}; save on a shared file system")
     owners = fields[0].function_space.mesh.comm
-    if owners.size == comm.size or comm.rank == 0:
+    if comm.rank < owners.size:  # one copy of the mesh, where there are several
         with dolfinx.io.VTKFile(owners, path, "w") as file:
             file.write_function(fields)
     comm.Barrier()
@@ -114,7 +113,7 @@ def _finish(draft: Path, target: Path, result: Any, drawn: Parts, summary: dict[
     (draft / SUMMARY).write_text(json.dumps(summary | {"files": files}, indent=2) + "\n")
 
     names = [SUMMARY, *files]  # the summary first: it shows whose the others are, should this be cut short
-    with _locked(target):
+    with locked(target):  # a problem without a mesh is solved, and saved, by each rank on its own
         earlier = _earlier_files(target)
         if foreign := [name for name in names if os.path.lexists(target / name) and name not in earlier]:
             raise InputError(
@@ -125,18 +124,6 @@ def _finish(draft: Path, target: Path, result: Any, drawn: Parts, summary: dict[
         for path in target.iterdir():
             if path.name in earlier - set(names):
                 path.unlink()
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """A problem without a mesh is solved, and saved, by each rank on its own."""
-    handle = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some cluster file systems have no locks
-            fcntl.flock(handle, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(handle)
 
 
 def _require_complete(piece: Path) -> None:

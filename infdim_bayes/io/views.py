@@ -31,7 +31,11 @@ def parts_of(result: Any, caller: str) -> Parts:
 
 
 def communicator(result: Any) -> MPI.Comm:
-    return result.posterior.comm if hasattr(result, "posterior") else result.space.comm
+    return (
+        result.posterior.comm
+        if hasattr(result, "posterior")
+        else result.space.groups.world_of(result.space.comm)
+    )
 
 
 def shown(parts: Parts) -> Parts:

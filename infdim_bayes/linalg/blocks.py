@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import NDArray
 
 from ..errors import Array, InputError
 from ..parallel import everywhere, total
+from .groups import ALONE, Groups
 
 SLICE_WIDTH = 32
 """Columns worked on at once. Wider slices take more memory, and triangular solves gain no more speed."""
@@ -22,6 +24,9 @@ def slices(width: int, step: int = SLICE_WIDTH) -> list[slice]:
 class Space(ABC):
     """A vector space whose rows are shared out over ranks, and the form in which users see its elements."""
 
+    groups: Groups = ALONE
+    nodal_dimension = 0  # of the mesh, for a space of continuous Lagrange elements
+
     def __init__(self, comm: MPI.Comm, local_size: int, size: int) -> None:
         self.comm = comm
         self.local_size = local_size
@@ -34,6 +39,11 @@ class Space(ABC):
     @abstractmethod
     def unwrap(self, value: Any, name: str) -> "Block":
         """The primal vector that a user's `value` stands for. Errors call it `name`."""
+
+    @property
+    def labels(self) -> NDArray[np.uint64]:
+        """A number for each owned row, which is the same on any number of ranks."""
+        return np.arange(self.local_size, dtype=np.uint64)
 
     def transfer_from(self, other: "Space") -> Callable[["Block"], "Block"]:
         """The linear map that takes primal vectors of `other` to the same fields here."""

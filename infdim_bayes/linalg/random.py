@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from scipy.special import ndtri
 
 from ..errors import Array, whole_number
-from .blocks import Block, Space
+from .blocks import Block, Space, slices
 
 type Labels = NDArray[np.uint64]
 
@@ -42,19 +42,22 @@ class Key:
 
     def normal(self, labels: Labels) -> Array:
         """One standard normal number for each label. Different labels give independent numbers."""
-        return _normal(self._words()[None], labels.reshape(-1)).reshape(labels.shape)
+        return _normal(self.words()[None], labels.reshape(-1)).reshape(labels.shape)
 
     def normal_block(self, space: Space, labels: Labels, numbers: range) -> Block:
         """Dual vectors with independent standard normal rows, one from each numbered child stream."""
-        words = np.array([self.at(number)._words() for number in numbers], dtype=np.uint64).reshape(-1, 2)
+        words = np.array([self.at(number).words() for number in numbers], dtype=np.uint64).reshape(-1, 2)
         return Block(space, _normal(words, labels).T, dual=True)
 
-    def _words(self) -> Labels:
+    def words(self) -> Labels:
         words: Any = np.random.SeedSequence(self.seed, spawn_key=self.path).generate_state(2, np.uint64)
         return words
 
 
 def _normal(words: Labels, labels: Labels) -> Array:
     """One row for each pair of words."""
-    bits = scramble(scramble(labels ^ words[:, :1]) ^ words[:, 1:]) >> np.uint64(12)
-    return ndtri((bits + 0.5) * 2.0**-52)
+    numbers = np.empty((len(words), len(labels)))
+    for part in slices(len(labels), max(2**15 // max(len(words), 1), 64)):  # what fits in the cache
+        bits = scramble(scramble(labels[part] ^ words[:, :1]) ^ words[:, 1:]) >> np.uint64(12)
+        ndtri((bits + 0.5) * 2.0**-52, out=numbers[:, part])
+    return numbers

@@ -8,6 +8,8 @@ from mpi4py import MPI
 
 from ..errors import Array, InputError, finite_array
 from .blocks import Block, Operator, Space
+from .groups import common
+from .random import Labels, scramble
 
 
 class ArraySpace(Space):
@@ -57,6 +59,7 @@ class ProductSpace(Space):
             raise InputError("a part cannot have parts of its own")
         self.parts = dict(parts)
         comm = widest(part.comm for part in parts.values())
+        self.groups = common(part.groups for part in parts.values())
         self.rows: dict[str, slice] = {}
         first = 0
         for name, part in parts.items():
@@ -75,6 +78,17 @@ class ProductSpace(Space):
 
     def __repr__(self) -> str:
         return f"the parts {self.parts}"
+
+    @property
+    def labels(self) -> Labels:
+        return np.concatenate(
+            [
+                scramble(scramble(part.labels) + np.uint64(index))[: rows.stop - rows.start]
+                for index, (part, rows) in enumerate(
+                    zip(self.parts.values(), self.rows.values(), strict=True)
+                )
+            ]
+        )
 
     def split(self, block: Block) -> dict[str, Block]:
         values = block.expect(self, dual=block.dual)

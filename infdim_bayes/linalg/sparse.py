@@ -51,15 +51,24 @@ class SparseMatrix:
         return self.by_column(self.mat.multTranspose if transpose else self.mat.mult, values, transpose)
 
     def by_column(
-        self, action: Callable[[PETSc.Vec, PETSc.Vec], None], values: Array, transpose: bool
+        self,
+        action: Callable[[PETSc.Vec, PETSc.Vec], None],
+        values: Array,
+        transpose: bool,
+        out: Array | None = None,
     ) -> Array:
-        """Call `action(x, y)` on each column as a PETSc vector, and collect the results."""
+        """Call `action(x, y)` on each column, with y the column of the result. PETSc works in their memory."""
         source, target = (self._left, self._right) if transpose else (self._right, self._left)
-        result = np.empty((target.getLocalSize(), values.shape[1]), order="F")
+        values = np.require(values, np.float64, ["F", "W"])
+        result = np.empty((target.getLocalSize(), values.shape[1]), order="F") if out is None else out
         for column in range(values.shape[1]):
-            source.array_w[:] = values[:, column]
-            action(source, target)
-            result[:, column] = target.array_r
+            source.placeArray(values[:, column])
+            target.placeArray(result[:, column])
+            try:
+                action(source, target)
+            finally:
+                source.resetArray()
+                target.resetArray()
         return result
 
     @cached_property

@@ -28,6 +28,16 @@ class Spectrum:
     log_det_error: float = 0.0  # the standard error, where the tail is estimated
 
 
+@dataclass(frozen=True)
+class Krylov:
+    """An orthonormal `basis` whose first `done` vectors satisfy H basis[:done] = basis @ matrix."""
+
+    basis: Block
+    matrix: Array
+    done: int
+    products: int
+
+
 def gram(block: Block, mass: Operator) -> Array:
     """The inner products of all columns."""
     matrix = np.zeros((block.width, block.width))
@@ -70,35 +80,35 @@ def krylov_spectrum(
     noise: Callable[[range], Block],
     tolerance: float,
     max_rank: int | None,
-    proceed: Callable[[int, float], bool],
+    proceed: Callable[[Krylov, float], bool],
+    earlier: Krylov | None = None,
 ) -> Spectrum | None:
     """The spectrum by block Lanczos, grown until fresh random probes find nothing more.
 
     Args:
         apply: Takes `mass(z)` to H z.
         noise: Gives numbered dual vectors whose covariance is `mass`.
-        proceed: Is told the number of products so far and the size of what is unresolved.
+        proceed: Is shown the state, which a later call takes as `earlier`, and the size of what is unresolved.
             If it answers no, the result is None.
     """
-    lanczos = _Lanczos(apply, mass, noise(range(0)), floor=1e-3 * tolerance)
-    checked = 0
+    state = earlier or Krylov(noise(range(0)).space.zeros(0), np.zeros((0, 0)), 0, 0)
+    lanczos, checked = _Lanczos(apply, mass, state, floor=1e-3 * tolerance), 0
     while True:
-        before = lanczos.done
-        probes = noise(range(lanczos.products, lanczos.products + BLOCK_WIDTH))
-        log_det, dimension, error = lanczos.probe(probes)
-        lanczos.advance()
-        if (
-            np.abs(np.linalg.eigvalsh(lanczos.matrix[before : lanczos.done, before:])).max(initial=0)
-            < tolerance / 2
-        ):
-            break
         while (unresolved := lanczos.unresolved()) >= tolerance / 6:
-            if not proceed(lanczos.products, unresolved):
+            if not proceed(Krylov(lanczos.basis, lanczos.matrix, lanczos.done, lanczos.products), unresolved):
                 return None
             lanczos.advance()
             if max_rank is not None and lanczos.done > max(max_rank, 1.3 * checked):
                 _kept(lanczos.ritz()[0], tolerance, max_rank)
                 checked = lanczos.done
+        before = lanczos.done
+        log_det, dimension, error = lanczos.probe(
+            noise(range(lanczos.products, lanczos.products + BLOCK_WIDTH))
+        )
+        lanczos.advance()
+        fresh = np.linalg.eigvalsh(lanczos.matrix[before : lanczos.done, before:])
+        if np.abs(fresh).max(initial=0) < tolerance / 2:
+            break
     values, rotation, _ = lanczos.ritz()
     kept = _kept(values, tolerance, max_rank)
     return Spectrum(
@@ -107,15 +117,12 @@ def krylov_spectrum(
 
 
 class _Lanczos:
-    """An orthonormal `basis` whose first `done` vectors satisfy H basis[:done] = basis @ matrix."""
+    """A `Krylov` space that grows."""
 
-    def __init__(self, apply: Operator, mass: Operator, like: Block, floor: float) -> None:
+    def __init__(self, apply: Operator, mass: Operator, state: Krylov, floor: float) -> None:
         self._apply, self._mass, self._floor = apply, mass, floor
-        self._store = like.space.zeros(0)
-        self.basis = self._store
-        self.matrix = np.zeros((0, 0))
-        self.done = 0
-        self.products = 0
+        self._store = self.basis = state.basis
+        self.matrix, self.done, self.products = state.matrix, state.done, state.products
 
     def advance(self) -> None:
         """Apply H to the basis vectors that it has not met, and add what is new in the images."""

@@ -1,6 +1,7 @@
 """Sequential Monte Carlo along the geometric path from a mixture of Gaussians to the posterior."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 from scipy.special import logsumexp, ndtr, stdtrit
@@ -11,7 +12,8 @@ from ...progress import Progress
 from .cloud import Cloud, Evaluator
 from .kernels import Method, Target
 from .mixture import Mixture
-from .tuning import Kernel, affordable_points, widened
+from .tuning import Kernel, affordable_points
+from .widening import widened
 
 KEPT_SHARE = 0.85
 """Of the effective sample size, by one level's reweighting."""
@@ -37,6 +39,7 @@ class Level:
     memory: float  # the rank correlation of the log weights' rate, before and after the moves
 
 
+@dataclass
 class Annealing:
     """Weighted particles of posterior^share origin^(1 - share), and the logarithm of its normaliser.
 
@@ -44,21 +47,36 @@ class Annealing:
     the very points that it moves does not leave their distribution as it is.
     """
 
-    def __init__(self, evaluate: Evaluator, origin: Mixture, count: int, method: Method, key: Key) -> None:
-        self._evaluate, self._origin, self._key, self._method = evaluate, origin, key, method
-        if method != "pcn":
-            self._origin = origin = widened(evaluate, origin, key.at(3))
-        self.cloud = evaluate(origin.draw(key.at(0), count), slopes=False)
-        self.log_weights = np.full(count, -np.log(count))
-        self.share = self.log_normalizer = 0.0
-        self.levels: list[Level] = []
-        self.divergences = 0
-        self._halves = [slice(count // 2), slice(count // 2, count)]
-        self._kernels = [Kernel.untuned(method, origin, 1)] * 2
-        self._recent: list[tuple[Cloud, Array, Array]] = []
-        self._ancestors = np.arange(count)
-        self._settled = np.zeros(2)
-        self._moves, self._planned = 0, 1 if method == "hmc" else 10
+    evaluate: Evaluator
+    origin: Mixture
+    method: Method
+    key: Key
+    cloud: Cloud
+    log_weights: Array
+    ancestors: np.ndarray
+    kernels: list[Kernel]
+    planned: int  # the moves of the next level
+    settled: Array  # the unevenness of the weights at each resampling, summed
+    share: float = 0.0
+    log_normalizer: float = 0.0
+    moves: int = 0
+    divergences: int = 0
+    levels: list[Level] = field(default_factory=list)
+    recent: list[tuple[Cloud, Array, Array]] = field(default_factory=list)
+
+    @staticmethod
+    def begin(evaluate: Evaluator, origin: Mixture, count: int, method: Method, key: Key) -> "Annealing":
+        origin = widened(evaluate, origin, key.at(3), slopes=method != "pcn")
+        cloud = evaluate(origin.draw(key.at(0), count), slopes=False)
+        logs, kernels = np.full(count, -np.log(count)), [Kernel.untuned(method, origin, 1)] * 2
+        planned = 1 if method == "hmc" else 10
+        return Annealing(
+            evaluate, origin, method, key, cloud, logs, np.arange(count), kernels, planned, np.zeros(2)
+        )
+
+    @property
+    def _halves(self) -> list[slice]:
+        return [slice(self.cloud.width // 2), slice(self.cloud.width // 2, None)]
 
     @property
     def weights(self) -> Array:
@@ -71,9 +89,9 @@ class Annealing:
         Once few families are left that is too hopeful. The sum over the stretches between resamplings is too
         hopeful if the moves mix badly. The larger of the two serves, with Student's allowance for its own noise.
         """
-        count = len(self._ancestors)
-        families = _unevenness(np.bincount(self._ancestors, self.weights, count))
-        variance, fourth = max(families, self._settled + _unevenness(self.weights), key=lambda sums: sums[0])
+        count = len(self.ancestors)
+        families = _unevenness(np.bincount(self.ancestors, self.weights, count))
+        variance, fourth = max(families, self.settled + _unevenness(self.weights), key=lambda sums: sums[0])
         freedom = min(3 * variance**2 / fourth, count - 1) if fourth else count - 1
         return float(np.sqrt(variance) * stdtrit(freedom, ndtr(2.0)) / 2)
 
@@ -86,11 +104,11 @@ class Annealing:
 
     def _excess(self) -> Array:
         """Minus the rate at which the log weights change with the share."""
-        return self.cloud.misfits + self._origin.log_density(self.cloud.points)
+        return self.cloud.misfits + self.origin.log_density(self.cloud.points)
 
-    def run(self, report: Progress) -> None:
-        """Anneal until the weights are those of the posterior."""
-        if self._increment() < 1:
+    def run(self, report: Progress, pause: Callable[[], None] = lambda: None) -> None:
+        """Anneal until the weights are those of the posterior. It could resume from each `pause`."""
+        if not self.levels and self._increment() < 1:
             self._find_slopes()
         while self.share < 1:
             if len(self.levels) >= MOST_LEVELS:
@@ -103,14 +121,15 @@ class Annealing:
             moved = self.mix() if self.share < 1 else (0, 1.0, 0.0)
             self.levels.append(Level(self.share, self.log_normalizer, *moved))
             report.update(self._done(), f"level {len(self.levels)}: {self.share:.3g} of the way")
+            pause()
 
     def _done(self) -> float:
         first = min(self.levels[0].share, 0.5)
         return float(np.log(self.share / first) / -np.log(first)) * 0.7 + 0.3 * self.share
 
     def _find_slopes(self) -> None:
-        if self._method != "pcn" and self.cloud.slopes is None:
-            self.cloud = self._evaluate(self.cloud.points, slopes=True)
+        if self.method != "pcn" and self.cloud.slopes is None:
+            self.cloud = self.evaluate(self.cloud.points, slopes=True)
 
     def _increment(self) -> float:
         """The next step of the share.
@@ -123,13 +142,13 @@ class Annealing:
         if is_alive.sum() < min(8, len(excess) // 2):
             raise SolveError(
                 f"the model fails at {len(excess) - is_alive.sum()} of {len(excess)} particles, so there are too "
-                f"few to go on with; use more, or another start. The last failure: {self._evaluate.last_failure}"
+                f"few to go on with; use more, or another start. The last failure: {self.evaluate.last_failure}"
             )
         excess, weights = excess[is_alive] - excess[is_alive].min(), self.weights[is_alive]
         weights = weights / weights.sum()
         if left * max(weights @ excess, np.sqrt(weights @ (excess - weights @ excess) ** 2)) < CLOSE:
             return left
-        is_prior = not any(len(each.values) for each in self._origin.components)
+        is_prior = not any(len(each.values) for each in self.origin.components)
         step = left if is_prior else 0.3 * left
         while step > 1e-200:
             factors = np.exp(-step * excess)
@@ -146,55 +165,55 @@ class Annealing:
         """
         self._find_slopes()
         self.log_weights = np.where(np.isfinite(self.cloud.misfits), self.log_weights, -np.inf)
-        key = self._key.at(1).at(self._moves)
+        key = self.key.at(1).at(self.moves)
         if np.sum(self.weights**2) > 2 / self.cloud.width or not np.isfinite(self.log_weights).all():
             self._resample(key.at(0))
-        if self._method != "pcn":
+        if self.method != "pcn":
             self._refit(key.at(1))
-        before, spent, rates, moves = self._excess(), 0.0, [], self._planned
+        before, spent, rates, moves = self._excess(), 0.0, [], self.planned
         for _ in range(moves):
-            key, results = self._key.at(2).at(self._moves), []
-            for index, (half, kernel) in enumerate(zip(self._halves, self._kernels, strict=True)):
-                target = Target(kernel.reference, self._origin, self.share)
+            key, results = self.key.at(2).at(self.moves), []
+            for index, (half, kernel) in enumerate(zip(self._halves, self.kernels, strict=True)):
+                target = Target(kernel.reference, self.origin, self.share)
                 results.append(
-                    kernel.step(self._evaluate, target, self.cloud[half], key.at(index), MOST_STEPS)
+                    kernel.step(self.evaluate, target, self.cloud[half], key.at(index), MOST_STEPS)
                 )
-            self._kernels = [
-                each.tuned(result, 1.5) for each, result in zip(self._kernels, results, strict=True)
+            self.kernels = [
+                each.tuned(result, 1.5) for each, result in zip(self.kernels, results, strict=True)
             ]
             self.cloud = Cloud.join([result.cloud for result in results])
-            self._moves += 1
+            self.moves += 1
             self.divergences += sum(int(result.diverged.sum()) for result in results)
             spent += float(np.mean([result.steps.mean() for result in results]))
             rates += [result.acceptance.mean() for result in results]
         memory = _rank_correlation(before, self._excess()) if np.ptp(before) > 1e-3 else 0.0
         needed = moves * np.log(MEMORY) / np.log(np.clip(memory, 0.01, 0.99))
-        self._planned = max(round(min(needed, 4 * moves, moves * PATIENCE[self._method] / spent)), 1)
+        self.planned = max(round(min(needed, 4 * moves, moves * PATIENCE[self.method] / spent)), 1)
         return moves, float(np.mean(rates)), memory
 
     def _resample(self, key: Key) -> None:
         """Systematically, which keeps the order, so that few families span both halves."""
         count, sums = self.cloud.width, np.cumsum(self.weights)
-        self._settled = self._settled + _unevenness(self.weights / sums[-1])
+        self.settled = self.settled + _unevenness(self.weights / sums[-1])
         chosen = np.searchsorted(
             sums / sums[-1], (np.arange(1, count + 1) - key.generator().random()) / count
         )
-        self.cloud, self._ancestors = self.cloud[chosen], self._ancestors[chosen]
+        self.cloud, self.ancestors = self.cloud[chosen], self.ancestors[chosen]
         self.log_weights = np.full(count, -np.log(count))
 
     def _refit(self, key: Key) -> None:
         """From the last few clouds, thinned by their weights for the present share."""
         most = affordable_points(self.cloud.points)
         record = (self.cloud, self.log_weights + self.share * self._excess(), self._excess())
-        self._recent = [record, *self._recent][: np.clip(2 * most // self.cloud.width, 1, 4)]
+        self.recent = [record, *self.recent][: np.clip(2 * most // self.cloud.width, 1, 4)]
         for index, other in enumerate(reversed(self._halves)):
-            kernel, generator, clouds = self._kernels[index], key.at(index).at(0).generator(), []
-            for cloud, logs, excess in self._recent:
+            kernel, generator, clouds = self.kernels[index], key.at(index).at(0).generator(), []
+            for cloud, logs, excess in self.recent:
                 logs = (logs - self.share * excess)[other]
                 odds = 2 * len(logs) * np.exp(logs - logsumexp(logs))
                 clouds.append(cloud[other][generator.random(len(logs)) < odds])
-            target = Target(kernel.reference, self._origin, self.share)
-            self._kernels[index] = kernel.refitted(target, Cloud.join(clouds)[:most], key.at(index).at(1))[0]
+            target = Target(kernel.reference, self.origin, self.share)
+            self.kernels[index] = kernel.refitted(target, Cloud.join(clouds)[:most], key.at(index).at(1))[0]
 
 
 def _unevenness(weights: Array) -> Array:

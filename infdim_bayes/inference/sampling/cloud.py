@@ -45,34 +45,50 @@ class Cloud:
         return Cloud.join([self, new])[order]
 
 
+@dataclass
 class Evaluator:
-    """Runs the model on clouds, and counts.
+    """Runs the model on clouds, and counts. Groups of ranks share out the points.
 
     Every solve starts as that of `model(m)` does, so the misfit does not depend on the way to a point.
     """
 
-    def __init__(self, posterior: Posterior) -> None:
-        self.posterior = posterior
-        self.evaluations = self.gradients = self.failures = 0
-        self.last_failure = ""
+    posterior: Posterior
+    evaluations: int = 0
+    failures: int = 0
+    last_failure: str = ""
 
     def __call__(self, points: Block, *, slopes: bool) -> Cloud:
-        prior = self.posterior.prior
-        parameters = prior.center + prior.root(points)
-        misfits = np.full(points.width, np.inf)
+        groups, width = self.posterior.forward.groups, points.width
+        with groups.apart():
+            cloud, failure = self._evaluate(points[groups.portion(width)], slopes)
+        if groups.count > 1:
+            cloud = Cloud(
+                points,
+                groups.joined(cloud.parameters, width),
+                groups.joined(cloud.misfits[None], width)[0],
+                None if cloud.slopes is None else groups.joined(cloud.slopes, width),
+            )
+        self.evaluations += width
+        if failures := int(np.sum(~np.isfinite(cloud.misfits))):
+            self.failures += failures
+            self.last_failure = max(groups.across.allgather(failure))
+        return cloud
+
+    def _evaluate(self, points: Block, slopes: bool) -> tuple[Cloud, str]:
+        prior, failure = self.posterior.prior, ""
+        parameters, misfits = prior.center + prior.root(points), np.full(points.width, np.inf)
         gradients = prior.space.zeros(points.width * slopes, dual=True)
         for column in range(points.width):
             try:
                 with np.errstate(all="ignore"):
                     misfits[column], gradient = self._misfit(parameters[column], slopes)
                 if gradient is not None:
-                    gradients.array[:, [column]] = gradient.array
+                    gradients.array[:, column] = gradient.array[:, 0]
             except SolveError as error:
-                self.failures += 1
-                self.last_failure = str(error)
-        self.evaluations += points.width
-        self.gradients += gradients.width
-        return Cloud(points, parameters, misfits, prior.root_transpose(gradients) if slopes else None)
+                failure = str(error)
+        return Cloud(
+            points, parameters, misfits, prior.root_transpose(gradients) if slopes else None
+        ), failure
 
     def _misfit(self, parameter: Block, slopes: bool) -> tuple[float, Block | None]:
         likelihood, weight = self.posterior.likelihood, self.posterior.weight

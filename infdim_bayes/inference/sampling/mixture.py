@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -22,11 +23,30 @@ class Mixture:
     def of(gaussian: LowRank) -> "Mixture":
         return Mixture([gaussian], np.ones(1))
 
-    def _split(self, points: Block) -> tuple[Array, Array]:
-        """The log density against the prior, and each component's share of it."""
-        terms = np.log(self.shares)[:, None] + [each.log_density(points) for each in self.components]
+    @cached_property
+    def _stacked(self) -> tuple[Block, Block, Array, Array, Array, Array]:
+        """All means and vectors side by side, so that the work in Python does not grow with their number.
+
+        Also: the means' coordinates on their own vectors, which component each vector belongs to, its
+        eigenvalue, and each log density where u and those coordinates vanish.
+        """
+        parts = self.components
+        centres = np.vstack([each.vectors.pair(each.point) for each in parts])
+        owners = np.repeat(np.eye(len(parts)), [len(each.values) for each in parts], axis=0)
+        constants = [
+            np.log1p(each.values).sum() / 2 - each.mean.pair(each.point).item() / 2 for each in parts
+        ]
+        means, vectors = (Block.join([getattr(each, name) for each in parts]) for name in ("mean", "vectors"))
+        values = np.concatenate([each.values for each in parts])[:, None]
+        return means, vectors, centres, owners, values, (np.log(self.shares) + constants)[:, None]
+
+    def _split(self, points: Block) -> tuple[Array, Array, Array]:
+        """The log density against the prior, each component's share of it, and the coordinates on the vectors."""
+        means, vectors, centres, owners, values, constants = self._stacked
+        coordinates = vectors.pair(points) - centres
+        terms = constants + means.pair(points) - owners.T @ (values * coordinates**2) / 2
         log_density = np.logaddexp.reduce(terms)
-        return log_density, np.exp(terms - log_density)
+        return log_density, np.exp(terms - log_density), coordinates
 
     def log_density(self, points: Block) -> Array:
         return self._split(points)[0] if len(self.shares) > 1 else self.components[0].log_density(points)
@@ -34,8 +54,8 @@ class Mixture:
     def log_density_slopes(self, points: Block) -> Block:
         if len(self.shares) == 1:
             return self.components[0].log_density_slopes(points)
-        pairs = zip(self.components, self._split(points)[1], strict=True)
-        return sum((each.log_density_slopes(points) * share for each, share in pairs), points.space.zeros())
+        (means, vectors, _, owners, values, _), (_, shares, coordinates) = self._stacked, self._split(points)
+        return means @ shares - vectors @ (owners @ shares * values * coordinates)
 
     def labels(self, uniform: Array, points: Block | None = None) -> np.ndarray:
         """Random labels: by the shares, or given the points."""

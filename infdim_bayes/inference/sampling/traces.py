@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ...core.low_rank import LowRank
+from ...core.posterior import Posterior
 from ...errors import Array, InputError, finite_array
 from ...linalg.blocks import Block
 from ...linalg.random import Key
@@ -20,6 +20,14 @@ LARGEST_ARRAY = 256
 PROBES = 4
 
 
+def require_record(record: Any) -> Record:
+    if not isinstance(record, Mapping | None) or not all(
+        isinstance(name, str) and callable(function) for name, function in (record or {}).items()
+    ):
+        raise InputError("record must be a dict from names to functions of the parameter, such as models")
+    return dict(record or {})
+
+
 class Tracer:
     """Notes the misfit, small arrays whole, a few numbers that stand for each field, and what the user asks for.
 
@@ -27,8 +35,8 @@ class Tracer:
     data inform most are traced too.
     """
 
-    def __init__(self, gaussian: LowRank, record: Record | None) -> None:
-        self._prior, space = gaussian.prior, gaussian.prior.space
+    def __init__(self, posterior: Posterior, informed: Block, record: Record | None) -> None:
+        self._prior, self._comm, space = posterior.prior, posterior.comm, posterior.prior.space
         parts = space.parts if isinstance(space, ProductSpace) else {"m": space}
         self._arrays = [
             name
@@ -37,12 +45,7 @@ class Tracer:
         ]
         self._has_fields = len(self._arrays) < len(parts)
         self._probes = self._prior.white_noise(Key(0, (4,)), range(PROBES))
-        self._informed = gaussian.vectors[:PROBES]
-        if not isinstance(record, Mapping | None) or not all(
-            isinstance(name, str) and callable(function) for name, function in (record or {}).items()
-        ):
-            raise InputError("record must be a dict from names to functions of the parameter, such as models")
-        self._record = dict(record or {})
+        self._informed, self._record = informed, require_record(record)
         if taken := sorted(
             self._record.keys() & {"chain", "draw", "misfit", "averages", "informed", *self._arrays}
         ):
@@ -65,7 +68,7 @@ class Tracer:
             notes[name] = np.array(
                 [self._recorded(name, function(space.wrap(row, "m"))) for row in physical.array.T]
             )
-            require_same(space.comm, f"what record[{name!r}] gives", notes[name])
+            require_same(self._comm, f"what record[{name!r}] gives", notes[name])
         return notes
 
     def _recorded(self, name: str, value: Any) -> Array:

@@ -17,8 +17,6 @@ FEWEST_POINTS = 16
 """A component with fewer is not fitted."""
 SHORTEST = 1.75
 """Of trajectories. A little over a quarter turn offsets the correlation that rejections bring."""
-BENT = 4.0
-"""Where the slopes of U have a larger mean square, annealing starts from a wider Gaussian."""
 FLAT = 0.05
 """Where the slopes of U have a smaller variance, the reference is good enough."""
 
@@ -39,7 +37,8 @@ class Kernel:
 
     def step(self, evaluate: Evaluator, target: Target, cloud: Cloud, key: Key, most_steps: int) -> Move:
         """One transition. Angles and lengths are random, since stiffness varies and orbits may be periodic."""
-        wobble, stretch = key.at(0).generator().random((2, cloud.width))
+        dice = key.at(0).generator().random((2, cloud.width if len(self.angles) == 1 else 1))
+        wobble, stretch = np.broadcast_to(dice, (2, cloud.width))  # chains keep in step, for groups' sake
         angles, counts = np.minimum(self.angles * (1.2 - 0.6 * wobble), QUARTER_TURN), np.ones(cloud.width)
         angles[wobble > 0.95] /= 3  # frees a point from where the usual step is unstable
         if self.method == "hmc":
@@ -72,15 +71,23 @@ class Kernel:
 
         Also gives the largest factor by which a standard deviation of the reference changed.
         """
-        old = target.reference
-        labels = old.labels(key.generator().random(cloud.width), cloud.points)
-        position, slopes = old.each(LowRank.standardize, labels, cloud.points), target.slopes(cloud, labels)
-        fits = [
-            _fit(gaussian, position[labels == label], slopes[labels == label])
-            for label, gaussian in enumerate(old.components)
-        ]
-        components, reaches, changes = zip(*fits, strict=True)
-        return replace(self, reference=Mixture(components, old.shares), reach=max(reaches)), max(changes)
+        labels = target.reference.labels(key.generator().random(cloud.width), cloud.points)
+        factors: list[float] = []
+        while not factors or (factors[-1] > 5 and len(factors) < 3):  # a fit leans towards its own reference
+            old = target.reference
+            position, slopes = (
+                old.each(LowRank.standardize, labels, cloud.points),
+                target.slopes(cloud, labels),
+            )
+            fits = [
+                _fit(gaussian, position[labels == label], slopes[labels == label])
+                for label, gaussian in enumerate(old.components)
+            ]
+            components, reaches, changes = zip(*fits, strict=True)
+            target = replace(target, reference=Mixture(components, old.shares))
+            factors.append(max(changes))
+        angles = np.minimum(self.angles * np.sqrt(np.prod(factors[:-1])), 3.0)
+        return replace(self, reference=target.reference, angles=angles, reach=max(reaches)), max(factors)
 
 
 def _fit(gaussian: LowRank, position: Block, slopes: Block) -> tuple[LowRank, float, float]:
@@ -114,29 +121,6 @@ def _fit(gaussian: LowRank, position: Block, slopes: Block) -> tuple[LowRank, fl
     reach = np.sqrt(shared_eigh(comm, middle)[0][0]) / noise
     change = np.exp(np.abs(np.log(shared_eigh(comm, precision)[0])).max() / 2)
     return gaussian.updated(shift, axes, precision), max(float(reach), 1.0), float(change)
-
-
-def widened(evaluate: Evaluator, mixture: Mixture, key: Key) -> Mixture:
-    """Each Gaussian, made wide enough to hold a ridge of the posterior that curves away from it.
-
-    Annealing narrows a distribution reliably. To widen one it needs rare particles, and seldom has them.
-    In standardized coordinates a ridge lies about as far off as the slope of U is large. No direction is
-    made wider than the prior.
-    """
-    components = []
-    for index, gaussian in enumerate(mixture.components):
-        if len(gaussian.values):
-            alone = Mixture.of(gaussian)
-            cloud = evaluate(alone.draw(key.at(index), 2 * FEWEST_POINTS), slopes=True)
-            cloud = cloud[np.isfinite(cloud.misfits)]
-            slopes = Target(alone).slopes(cloud, np.zeros(cloud.width, dtype=int))
-            axes, squares = principal_axes(slopes, gaussian.prior.mass, BENT * cloud.width)
-            if axes.width:
-                precision = np.diag(1 / (1 + squares / cloud.width))
-                wide = gaussian.updated(gaussian.prior.space.zeros(), axes, precision)
-                gaussian = replace(wide, values=np.maximum(wide.values, min(gaussian.values.min(), 0.0)))
-        components.append(gaussian)
-    return Mixture(components, mixture.shares)
 
 
 def affordable_points(like: Block) -> int:

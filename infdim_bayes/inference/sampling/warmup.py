@@ -1,9 +1,10 @@
 """The warm-up of Markov chains: windows of doubling length, after each of which the reference is refitted."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from ...errors import Array
 from ...linalg.random import Key
 from .cloud import Cloud
 from .kernels import Move, Target
@@ -16,28 +17,36 @@ SETTLED = 2.0
 """A fit that changes no standard deviation by more than this factor is the last."""
 
 
+@dataclass
 class Warmup:
-    """Without a given `length`, it ends early once the fits have settled."""
+    kernel: Kernel
+    length: int
+    may_end_early: bool  # once the fits have settled
+    head: int
+    tail: int
+    turns: Array  # how often each chain's error has changed its sign
+    signs: Array
+    window: range = range(0)
+    points: list[Cloud] = field(default_factory=list)
+    done: int = 0
 
-    def __init__(self, kernel: Kernel, length: int | None) -> None:
-        self.kernel, self.done = kernel, 0
+    @staticmethod
+    def begin(kernel: Kernel, length: int | None) -> "Warmup":
         chains, unit = len(kernel.angles), SLOWNESS[kernel.method]
-        self._may_end_early = length is None
-        self.length = unit * LONGEST if length is None else length
-        self._head, self._tail = (min(unit * part, self.length // 5) for part in (HEAD, TAIL))
-        self._first_window = unit * FIRST_WINDOW * max(4 // chains, 1)
-        self._window = self._window_from(self._head, self._first_window)
-        self._points: list[Cloud] = []
-        self._turns, self._signs = np.zeros((2, chains))
+        total = unit * LONGEST if length is None else length
+        head, tail = (min(unit * part, total // 5) for part in (HEAD, TAIL))
+        warmup = Warmup(kernel, total, length is None, head, tail, np.zeros(chains), np.zeros(chains))
+        warmup.window = warmup._window_from(head, unit * FIRST_WINDOW * max(4 // chains, 1))
+        return warmup
 
     @property
-    def is_early(self) -> bool:
-        """Whether the chains may still be far out, where long trajectories are wasted."""
-        return self.done < self._head
+    def most_steps(self) -> int:
+        """In a trajectory. Long ones are wasted while the chains are far out, or the reference is poor."""
+        return 256 if self.done >= self.length - self.tail else int(np.clip(self.done // 4, 8, 256))
 
     def _window_from(self, start: int, size: int) -> range:
         """It takes the rest if another would not fit."""
-        end = self.length - self._tail
+        end = self.length - self.tail
         if self.kernel.method == "pcn" or start >= end:
             return range(0)
         return range(start, start + size if start + 3 * size <= end else end)
@@ -45,12 +54,12 @@ class Warmup:
     def learn(self, result: Move, key: Key) -> None:
         """The gain falls only when the error changes its sign (Kesten's rule), so a far step size is soon reached."""
         signs = np.sign(self.kernel.errors(result))
-        self._turns, self._signs = self._turns + (signs != self._signs), signs
-        self.kernel = self.kernel.tuned(result, (1 + self._turns) ** -0.7)
-        cloud, window = result.cloud, self._window
+        self.turns, self.signs = self.turns + (signs != self.signs), signs
+        self.kernel = self.kernel.tuned(result, (1 + self.turns) ** -0.7)
+        cloud, window = result.cloud, self.window
         stride = -(-len(window) * cloud.width // affordable_points(cloud.points))
         if self.done in window and (window.stop - 1 - self.done) % stride == 0:
-            self._points.append(cloud)
+            self.points.append(cloud)
         self.done += 1
         if window and self.done == window.stop:
             self._refit(key)
@@ -59,14 +68,13 @@ class Warmup:
 
     def _refit(self, key: Key) -> None:
         self.kernel, change = self.kernel.refitted(
-            Target(self.kernel.reference), Cloud.join(self._points), key
+            Target(self.kernel.reference), Cloud.join(self.points), key
         )
-        self._points, self._turns = [], np.minimum(self._turns, 2)
+        self.points, self.turns = [], np.minimum(self.turns, 2)
         self._pool()
-        is_first = len(self._window) == self._first_window
-        if self._may_end_early and change < (1.2 if is_first else SETTLED):
-            self.length = self.done + self._tail
-        self._window = self._window_from(self.done, 2 * len(self._window))
+        if self.may_end_early and change < (1.2 if self.window.start == self.head else SETTLED):
+            self.length = self.done + self.tail
+        self.window = self._window_from(self.done, 2 * len(self.window))
 
     def _pool(self) -> None:
         """Give the chains one step, except for one that needs a far smaller step where it is."""

@@ -1,0 +1,91 @@
+"""A model whose work is shared out over groups of ranks."""
+
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import Array
+from ..linalg.blocks import Block
+from ..linalg.groups import Groups
+from .model import DataOperator, Forward, Linearization, Pullback
+
+
+class Grouped(Forward):
+    """Each group takes its portion of the sources or stacked models. With too few of those, of the columns."""
+
+    def __init__(self, inner: Forward) -> None:
+        self._inner, self._portion = inner, inner.portion(inner.groups)
+        for name in (
+            "space",
+            "size",
+            "comm",
+            "groups",
+            "parts",
+            "product_cost",
+            "block_gain",
+            "has_cheap_hessian",
+        ):
+            setattr(self, name, getattr(inner, name))
+
+    def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
+        if not self.groups.are_together:
+            return self._inner.at(parameter)
+        point = None
+        try:
+            with self.groups.apart():
+                point = (self._portion or self._inner).at(
+                    parameter, near.inner if isinstance(near, _Point) else None
+                )
+        except BaseException:
+            if point is not None:
+                point.close()
+            raise
+        return _Point(point, self.groups, is_portion=self._portion is not None)
+
+
+class _Point(Linearization):
+    def __init__(self, inner: Linearization, groups: Groups, *, is_portion: bool) -> None:
+        self.inner, self.groups, self.is_portion = inner, groups, is_portion
+        self.value = self.combined(inner.value[:, None])[:, 0]
+
+    def combined(self, result: Any) -> Any:
+        """The sum of the portions, or else the first group's column."""
+        return self.groups.summed(result) if self.is_portion else self.groups.joined(result, 1)
+
+    def apply(self, function: Callable[[Any], Any], columns: Block | Array) -> Any:
+        if not self.is_portion:
+            return self.groups.share(function, columns)
+        with self.groups.apart():
+            result = function(columns)
+        return self.combined(result)
+
+    def jacobian(self, directions: Block) -> Array:
+        return self.apply(self.inner.jacobian, directions)
+
+    def transpose(self, weights: Array) -> Block:
+        return self.apply(self.inner.transpose, weights)
+
+    def pull_back(self, weights: Array) -> Pullback:
+        with self.groups.apart():
+            inner = self.inner.pull_back(weights)
+        return _Pullback(self, inner)
+
+    def prepare_jacobian(self) -> None:
+        with self.groups.apart():
+            self.inner.prepare_jacobian()
+
+    def close(self) -> None:
+        self.inner.close()
+
+
+class _Pullback(Pullback):
+    def __init__(self, point: _Point, inner: Pullback) -> None:
+        self._point, self._inner = point, inner
+        self.gradient = point.combined(inner.gradient)
+
+    def hessian(self, directions: Block, outer: DataOperator) -> Block:
+        """The noise may couple the portions, so all their changes of data are needed before any is weighed."""
+        weights = outer(self._point.jacobian(directions)) if self._point.is_portion else None
+        return self._point.apply(
+            lambda block: self._inner.hessian(block, outer if weights is None else lambda _: weights),
+            directions,
+        )

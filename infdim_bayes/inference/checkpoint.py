@@ -1,0 +1,255 @@
+"""Writing an algorithm's state at intervals and on SIGTERM, and resuming from it. docs/restart.md has the format."""
+
+import hashlib
+import json
+import logging
+import os
+import shutil
+import signal
+import tempfile
+import threading
+import time
+import zipfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+
+from ..core.posterior import Posterior
+from ..errors import InputError, SolveError, finite_array
+from ..linalg.blocks import Block
+from ..linalg.random import Key
+from ..linalg.storage import Rows, flush_folder, write_durably, write_rows
+from ..locks import locked
+from ..parallel import everywhere, on_root, together
+from .packing import Packer, unpack
+
+logger = logging.getLogger("infdim_bayes")
+
+FORMAT = 1
+OWNER = "infdim_bayes_checkpoint"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A folder for an algorithm's state, which is written `every` so many seconds, on SIGTERM and at the end."""
+
+    folder: str | os.PathLike[str]
+    every: float = 300.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.folder, str | os.PathLike):
+            raise InputError(f"checkpoint must be a folder or a Checkpoint, not {self.folder!r}")
+        if (every := finite_array("every", self.every)).ndim or every < 0:
+            raise InputError(f"every must be a number of seconds, not {self.every!r}")
+
+
+type Destination = Checkpoint | str | os.PathLike[str] | None
+type State = dict[str, Any]
+type Snapshot = Callable[[], tuple[State, Block, float]]
+"""Gives a state, and a point with its w Phi, by which a later run tells whether it has the same model."""
+
+
+class Journal:
+    """One algorithm's checkpoints, as a context manager. Without a destination it does nothing.
+
+    Args:
+        settings: What a run that resumes must have in common with this one, beside the posterior.
+    """
+
+    def __init__(
+        self,
+        destination: Destination,
+        name: str,
+        posterior: Posterior,
+        settings: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.is_on = destination is not None
+        self._posterior, self._comm, self._name = posterior, posterior.comm, name
+        self._settings = {"weight": posterior.weight, **(settings or {})}
+        self._known = {"prior": posterior.prior, "mass": posterior.prior.mass, "posterior": posterior}
+        self._is_ending = False
+        self._handler: Any = None
+        if destination is not None:
+            checkpoint = destination if isinstance(destination, Checkpoint) else Checkpoint(destination)
+            self._folder, self._every = Path(checkpoint.folder).expanduser().absolute(), checkpoint.every
+            self._manifest = self._folder / f"{name}.json"
+            self._require_shared_folder()
+
+    def _require_shared_folder(self) -> None:
+        def mark() -> Path:
+            try:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                if self._manifest.exists():
+                    return self._manifest  # a full disk must not stop a run from resuming
+                (path := self._folder / f".{self._name}-lock").touch()
+                return path
+            except OSError as error:
+                raise InputError(f"cannot keep checkpoints in {self._folder}: {error.strerror}") from None
+
+        if not everywhere(self._comm, on_root(self._comm, mark).exists()):
+            raise InputError(f"not all ranks see the folder {self._folder}; use a shared file system")
+
+    def __enter__(self) -> Self:
+        self._written = time.monotonic()
+        if self.is_on and threading.current_thread() is threading.main_thread():
+            earlier = signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_ending", True))
+            self._handler = signal.SIG_DFL if earlier is None else earlier
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        if self._handler is not None:
+            signal.signal(signal.SIGTERM, self._handler)
+            if self._is_ending:
+                signal.raise_signal(signal.SIGTERM)
+
+    def offer(self, snapshot: Snapshot, *, is_last: bool = False) -> None:
+        """At a place from which the run can resume: write, if it is time. After SIGTERM, end the process."""
+        if not self.is_on:
+            return
+        is_due = is_last or self._is_ending or time.monotonic() - self._written >= self._every
+        if everywhere(self._comm, not is_due):
+            return
+        try:
+            self._write(*snapshot())
+        except InputError as error:
+            if self._comm.rank == 0:
+                logger.warning(
+                    "The run goes on, but no checkpoint was written in %s: %s", self._folder, error
+                )
+        self._written = time.monotonic()
+        self._is_ending = not everywhere(self._comm, not self._is_ending)
+        if self._is_ending:
+            raise SystemExit(128 + signal.SIGTERM)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        """A problem without a mesh is solved by each rank on its own, and they may share a folder."""
+        with ExitStack() as stack:
+            on_root(self._comm, lambda: stack.enter_context(locked(self._folder)))
+            yield
+            self._comm.Barrier()
+
+    def _write(self, state: State, point: Block, misfit: float) -> None:
+        """The new state is complete before the manifest names it, and the old one stays until then."""
+        comm, space, packer = self._comm, self._posterior.prior.space, Packer(self._known)
+        tree = packer.pack({"state": state, "point": point, "misfit": misfit})
+        manifest = {
+            OWNER: FORMAT,
+            "settings": self._settings,
+            "problem": self._problem,
+            "pieces": space.comm.size,
+        }
+
+        def commit() -> None:
+            write_durably(
+                draft / "arrays.npz", lambda stream: np.savez(stream, *packer.arrays, allow_pickle=False)
+            )
+            text = json.dumps(manifest | {"folder": draft.name, "tree": tree})
+            write_durably(draft / "manifest.json", lambda stream: stream.write(text.encode()))
+            flush_folder(draft)
+            (draft / "manifest.json").replace(self._manifest)
+            flush_folder(self._folder)
+
+        with self._locked():
+            try:
+                draft = Path(on_root(comm, lambda: tempfile.mkdtemp(prefix=self._prefix, dir=self._folder)))
+                with together(comm):
+                    if comm.rank < space.comm.size:
+                        write_rows(draft, comm.rank, space.labels, packer.blocks)
+                on_root(comm, commit)
+            finally:
+                on_root(comm, self._tidy)
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self._name}.checkpoint-"
+
+    def _tidy(self) -> None:
+        current = (self._read_manifest() or {}).get("folder")
+        for path in self._folder.glob(f"{self._prefix}*"):
+            if path.name != current:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def _read_manifest(self) -> dict[str, Any] | None:
+        if not self._manifest.exists():
+            return None
+        try:
+            manifest = json.loads(self._manifest.read_bytes())
+            version = manifest[OWNER]
+        except (ValueError, TypeError, KeyError):
+            raise InputError(
+                f"{self._manifest} is not a checkpoint, so it is kept; use another folder"
+            ) from None
+        if version != FORMAT:
+            raise InputError(f"{self._manifest} has the format {version}, which needs a later infdim_bayes")
+        return manifest
+
+    @cached_property
+    def _problem(self) -> dict[str, Any]:
+        """What tells problems apart, on any number of ranks. Its floats agree to rounding, and the rest exactly."""
+        prior, values = self._posterior.prior, self._posterior.likelihood.values
+        probe = prior.white_noise(Key(0, (6,)), range(1))
+        mesh = prior.space.comm.allreduce(int(prior.space.labels.sum())) % 2**64
+        data = None if values is None else hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest()
+        shift = prior.root(probe)
+        return {
+            "mesh": [prior.space.size, mesh],
+            "data": [self._posterior.forward.size, data],
+            "prior covariance": prior.norm(prior.root_transpose(probe))
+            + float(np.abs(probe.pair(shift)).sum()),
+            "prior mean": probe.pair(prior.center).item(),
+        }
+
+    def resume(self, *types: type) -> State | None:
+        """The last state, if there is one. `types` are the dataclasses that it may hold."""
+        if not self.is_on:
+            return None
+        with self._locked():
+            if (manifest := on_root(self._comm, self._read_manifest)) is None:
+                return None
+            problem = self._problem
+            with together(self._comm):
+                try:
+                    self._require_same(manifest["settings"], self._settings)
+                    self._require_same(manifest["problem"], problem)
+                    folder, space = self._folder / Path(manifest["folder"]).name, self._posterior.prior.space
+                    with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
+                        rows = Rows(folder, manifest["pieces"], space)
+                        whole = unpack(manifest["tree"], space, rows, arrays, self._known, types)
+                except (OSError, EOFError, ValueError, TypeError, LookupError, zipfile.BadZipFile) as error:
+                    if isinstance(error, _Mismatch):
+                        raise
+                    raise InputError(
+                        f"the checkpoint {self._manifest} is damaged ({error}); delete it to start afresh"
+                    ) from None
+        name = "model or noise"
+        self._require_same({name: whole["misfit"]}, {name: self._misfit(whole["point"])})
+        return whole["state"]
+
+    def _misfit(self, point: Block) -> float:
+        posterior, prior = self._posterior, self._posterior.prior
+        try:
+            with posterior.forward.at(prior.center + prior.root(point)) as here:
+                return posterior.weight * posterior.likelihood.misfit(here.value)
+        except SolveError:
+            return np.inf
+
+    def _require_same(self, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+        for name, value in ours.items():
+            theirs = stored[name]
+            slack = 1e-9 * (name == "model or noise")
+            if not (np.isclose(theirs, value, 1e-6, slack) if isinstance(value, float) else theirs == value):
+                values = f" ({theirs}, not {value})" if name in self._settings else ""
+                raise _Mismatch(
+                    f"the checkpoint {self._manifest} is from a run with another {name}{values}. "
+                    "Give each problem its own folder, or delete this one to start afresh"
+                )
+
+
+class _Mismatch(InputError):
+    pass

@@ -1,0 +1,81 @@
+"""States as JSON, with their blocks and arrays set aside. Reading one makes only the dataclasses that are named."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+
+from ..linalg.blocks import Block, Space
+from ..linalg.storage import Rows
+
+
+class Packer:
+    """`known` are the objects that states refer to by name, and do not hold."""
+
+    def __init__(self, known: Mapping[str, Any]) -> None:
+        self._known = known
+        self.blocks: list[Block] = []
+        self.arrays: list[np.ndarray] = []
+        self._columns = 0
+
+    def pack(self, value: Any) -> Any:
+        """Plain values and lists stay as they are. Anything else becomes a dict with its `kind`."""
+        if value is None or isinstance(value, bool | int | float | str | np.generic):
+            return value.item() if isinstance(value, np.generic) else value
+        if isinstance(value, list):
+            return list(map(self.pack, value))
+        if isinstance(value, tuple):
+            return {"kind": "tuple", "items": list(map(self.pack, value))}
+        if isinstance(value, range):
+            return {"kind": "range", "items": [value.start, value.stop]}
+        if isinstance(value, np.ndarray):
+            self.arrays.append(value)
+            return {"kind": "array", "name": f"arr_{len(self.arrays) - 1}"}
+        if isinstance(value, Block):
+            self.blocks.append(value)
+            self._columns += value.width
+            return {
+                "kind": "block",
+                "first": self._columns - value.width,
+                "width": value.width,
+                "dual": value.dual,
+            }
+        if isinstance(value, dict):
+            return {"kind": "dict", "items": {key: self.pack(item) for key, item in value.items()}}
+        if name := next((name for name, known in self._known.items() if known == value), None):
+            return {"kind": "known", "name": name}
+        items = {field.name: self.pack(getattr(value, field.name)) for field in fields(value)}
+        return {"kind": type(value).__name__, "items": items}
+
+
+def unpack(
+    tree: Any,
+    space: Space,
+    rows: Rows,
+    arrays: Mapping[str, Any],
+    known: Mapping[str, Any],
+    types: Sequence[type],
+) -> Any:
+    makers: dict[str, Any] = {each.__name__: each for each in (dict, *types)}
+
+    def build(node: Any) -> Any:
+        if isinstance(node, list):
+            return list(map(build, node))
+        if not isinstance(node, dict):
+            return node
+        match node["kind"]:
+            case "tuple":
+                return tuple(build(node["items"]))
+            case "range":
+                return range(*node["items"])
+            case "array":
+                return arrays[node["name"]]
+            case "block":
+                return Block(space, rows.read(node["first"], node["width"]), dual=node["dual"])
+            case "known":
+                return known[node["name"]]
+            case kind:
+                return makers[kind](**{name: build(item) for name, item in node["items"].items()})
+
+    return build(tree)

@@ -1,0 +1,33 @@
+"""What an algorithm asks of the multigrid solves inside it. Direct solves are always exact."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+TIGHTEST = 1e-12
+
+
+@dataclass
+class Demand:
+    rtol: float = TIGHTEST
+    may_reuse: bool = False  # a preconditioner from an earlier matrix, so that results depend on the history
+    was_used: bool = False
+
+
+_demand = ContextVar("demand", default=Demand())  # noqa: B039
+
+
+def demand() -> Demand:
+    return _demand.get()
+
+
+@contextmanager
+def accuracy(rtol: float, *, may_reuse: bool = False) -> Iterator[Demand]:
+    """Within the body, solves need only this relative error."""
+    inner = Demand(max(rtol, TIGHTEST), may_reuse or demand().may_reuse)
+    token = _demand.set(inner)
+    try:
+        yield inner
+    finally:
+        _demand.reset(token)
