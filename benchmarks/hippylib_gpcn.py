@@ -39,4 +39,4 @@ for step in map(float, sys.argv[3:]):
     runs.append(
         {"step": step, "seconds": time.perf_counter() - began, "acceptance": accepted / draws, "trace": trace}
     )
-print(json.dumps(runs))
+print(json.dumps({"runs": runs}))

@@ -1,35 +1,48 @@
 """The whole job on a reference problem, through a sequence of meshes: our_job.py darcy2d 16 64 256"""
 
-import sys
+import argparse
+import time
 
 import problems
-from clock import Clock, at_probes
+from clock import Clock
 from mpi4py import MPI
 
 import infdim_bayes as ib
 
-name, sizes = sys.argv[1], [int(n) for n in sys.argv[2:]]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("name")
+parser.add_argument("sizes", type=int, nargs="+")
+parser.add_argument("--solver", default="auto", help="on the last mesh")
+parser.add_argument("--tolerance", type=float, default=0.01)
+args, comm = parser.parse_args(), MPI.COMM_WORLD
+make, is_long = getattr(problems, args.name), args.solver == "iterative"
+
 clock, result = Clock(), None
-for n in sizes:
+for n in args.sizes:
     with clock.stage("setup"):
-        posterior = getattr(problems, name)(MPI.COMM_SELF, n)
+        posterior = make(comm, n, solver=args.solver if n == args.sizes[-1] else "auto")
     with clock.stage("map"):
-        result = ib.find_map(posterior, start=result, progress=False)
+        result = ib.find_map(posterior, start=result, progress=is_long)
 counts = posterior.model.counts
-factorizations, map_solves = counts.factorizations, counts.solves
+numbers = {"cost": result.cost, "map_factorizations": counts.factorizations, "map_solves": counts.solves}
 with clock.stage("laplace"):
-    approximation = ib.laplace(posterior, start=result, progress=False)
+    approximation = ib.laplace(posterior, start=result, tolerance=args.tolerance, progress=is_long)
 with clock.stage("variance"):
     variance = approximation.variance()
 with clock.stage("draws"):
     draws = list(approximation.sample(10, seed=0))
+numbers |= {
+    "solves": counts.solves,
+    "rank": approximation.rank,
+    "variance_error": approximation.variance_error,
+}
+numbers["megabytes"] = comm.allreduce(clock.megabytes())
 
-coordinates = variance.function_space.tabulate_dof_coordinates()
-clock.report(
-    cost=result.cost,
-    variance=at_probes(coordinates, variance.x.array, problems.expected(name)["probes"]),
-    hessian="gauss_newton",
-    map_factorizations=factorizations,
-    map_solves=map_solves,
-    solves=counts.solves,
-)
+probes = ib.Points(problems.expected(args.name)["probes"])
+numbers["variance"] = ib.DirectModel(parameter=variance.function_space, observe=probes)(variance).tolist()
+if not is_long:
+    model, began = make(comm, args.sizes[-1]).model, time.perf_counter()
+    model(0.0)
+    numbers["cold_solve"] = time.perf_counter() - began
+if comm.rank == 0:
+    clock.report(hessian="gauss_newton", **numbers)

@@ -44,23 +44,33 @@ def darcy_model(
     return ib.SteadyPDE(form, state=state, parameter=parameter, observe=sensors, **options)
 
 
+def _posterior(name: str, model: Any, weight: float, **prior: Any) -> ib.Posterior:
+    data, measure = table(name), ib.EllipticPrior(model.space.functions, gamma=0.1, **prior)
+    return ib.Posterior(measure, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)
+
+
 def darcy2d(
-    comm: MPI.Comm, n: int = 16, *, weight: float = 1.0, domain: mesh.Mesh | None = None, **options: Any
+    comm: MPI.Comm,
+    n: int = 16,
+    *,
+    weight: float = 1.0,
+    domain: mesh.Mesh | None = None,
+    solver: str = "auto",
+    **options: Any,
 ) -> ib.Posterior:
-    data = table("darcy2d")
-    model = darcy_model(domain or mesh.create_unit_square(comm, n, n), data.sensors, **options)
-    prior = ib.EllipticPrior(model.space.functions, gamma=0.1, delta=0.5, anisotropy=THETA)
-    return ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)
+    domain = domain or mesh.create_unit_square(comm, n, n)
+    model = darcy_model(domain, table("darcy2d").sensors, solver=solver, **options)
+    return _posterior("darcy2d", model, weight, delta=0.5, anisotropy=THETA, solver=solver)
 
 
-def darcy3d(comm: MPI.Comm, n: int, *, weight: float = 1.0) -> ib.Posterior:
-    data = table("darcy3d")
-    model = darcy_model(mesh.create_unit_cube(comm, n, n, n), data.sensors, degree=1)
-    prior = ib.EllipticPrior(model.space.functions, gamma=0.1, delta=1.0)
-    return ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)
+def darcy3d(comm: MPI.Comm, n: int, *, weight: float = 1.0, solver: str = "auto") -> ib.Posterior:
+    model = darcy_model(
+        mesh.create_unit_cube(comm, n, n, n), table("darcy3d").sensors, degree=1, solver=solver
+    )
+    return _posterior("darcy3d", model, weight, delta=1.0, solver=solver)
 
 
-def heat2d(comm: MPI.Comm, n: int, *, weight: float = 1.0) -> ib.Posterior:
+def heat2d(comm: MPI.Comm, n: int, *, weight: float = 1.0, solver: str = "auto") -> ib.Posterior:
     data, domain = table("heat2d"), mesh.create_unit_square(comm, n, n)
     space = fem.functionspace(domain, ("Lagrange", 1))
     x, y = np.pi * ufl.SpatialCoordinate(domain)
@@ -77,6 +87,6 @@ def heat2d(comm: MPI.Comm, n: int, *, weight: float = 1.0) -> ib.Posterior:
         times=np.linspace(0, 1, 41),
         initial=lambda m: m,
         observe=data.sensors,
+        solver=solver,
     )
-    prior = ib.EllipticPrior(space, gamma=0.1, delta=2.0)
-    return ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std), weight=weight)
+    return _posterior("heat2d", model, weight, delta=2.0, solver=solver)

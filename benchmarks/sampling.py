@@ -4,15 +4,13 @@ Our times and counts include the Laplace approximation, the search for modes and
 """
 
 import argparse
-import json
 import shlex
-import subprocess
 import time
-from pathlib import Path
 
 import numpy as np
 import problems
 from arviz_stats.base import array_stats
+from clock import run_job
 from mpi4py import MPI
 
 import infdim_bayes as ib
@@ -48,9 +46,8 @@ for n in args.meshes:
     rates.append(report(f"HMC, n = {n}", chains.acceptance, chains.ess["probes"], evaluations, seconds))
 
 if args.peer:
-    script, peers = str(Path(__file__).with_name("hippylib_gpcn.py")), []
-    command = [*shlex.split(args.peer), script, str(args.meshes[0]), str(args.peer_draws), *args.steps]
-    for run in json.loads(subprocess.check_output(command, text=True).splitlines()[-1]):
+    peers, python = [], shlex.split(args.peer)
+    for run in run_job(python, "hippylib_gpcn.py", args.meshes[0], args.peer_draws, *args.steps)["runs"]:
         ess = array_stats.ess(np.transpose(run["trace"])[:, None])
         name = f"hIPPYlib's gpCN, n = {args.meshes[0]}, s = {run['step']}"
         peers.append(report(name, run["acceptance"], ess, args.peer_draws, run["seconds"]))

@@ -38,7 +38,7 @@ def problem(comm, kind):
         "7 sources": lambda: steady(7),
         "columns": lambda: steady(1),
         "stack": lambda: ib.Stack(
-            [steady(1), ib.DirectModel(parameter=V, observe=ib.Points(places)), steady(1)]
+            [steady(1), steady(1), ib.DirectModel(parameter=V, observe=ib.Points(places))]
         ),
     }[kind]()
     values = 1.02 * model(lambda x: x[0] - x[1])

@@ -76,7 +76,11 @@ def test_wolfcamp_beats_the_plane(public_data, tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    [["contaminant.py", "--steps", 15], ["boundary_coefficient.py", "--cells", 12]],
+    [
+        ["contaminant.py", "--steps", 15],
+        ["boundary_coefficient.py", "--cells", 12],
+        ["geothermal_3d.py", "--cells", 10],
+    ],
     ids=lambda c: c[0],
 )
 def test_synthetic_demos_fit_their_data(tmp_path, command):

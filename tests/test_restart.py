@@ -22,6 +22,8 @@ import infdim_bayes as ib
 from infdim_bayes.inference import checkpoint
 
 ALGORITHMS = pytest.mark.parametrize("name", resumable.NAMES)
+CUTS = {"map": 2, "laplace": 10, "krylov": 10, "chains": 18, "particles": 2}
+"""After so many checkpoints, each is in its last stage."""
 PATHS = {"PYTHONPATH": f"{ROOT}:{ROOT / 'benchmarks'}"}
 
 
@@ -69,8 +71,9 @@ def test_resuming_again_and_again_gives_the_same_bits(comm, folder, monkeypatch,
 @ALGORITHMS
 def test_resuming_on_another_rank_count(comm, folder, monkeypatch, uninterrupted, name):
     with monkeypatch.context() as patch:
-        interrupt_after(patch, {"map": 2, "laplace": 8, "krylov": 8, "chains": 18, "particles": 2}[name])
+        interrupt_after(patch, CUTS[name])
         interrupted(name, comm, folder / "all")
+        assert len(list(folder.glob("all/*.json"))) == 1 + (name in ("laplace", "krylov"))
         interrupted(name, MPI.COMM_SELF, folder / f"one{comm.rank}")
     comm.Barrier()
     shutil.copytree(folder / "all", folder / f"copy{comm.rank}")
@@ -184,7 +187,7 @@ def test_checkpoints_of_format_1_open(tmp_path, name):
     shutil.unpack_archive(ROOT / "tests" / "stored" / "checkpoints-1.tar.xz", tmp_path, filter="data")
     result = resumable.run(name, MPI.COMM_SELF, tmp_path / name)
     stored = np.load(tmp_path / f"{name}.npy")
-    assert_allclose(result[:16], stored[:16], atol=1e-4 if name in resumable.NAMES[:3] else 2.0)
+    assert_allclose(result, stored, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.mpirun
@@ -198,7 +201,8 @@ def record(m):
     if next(calls) == 5 and comm.rank == comm.size - 1:
         os.kill(os.getpid(), signal.SIGTERM)
     return 0
-ib.sample(resumable.problem(comm), 1000, seed=0, method="pcn", warmup=0, chains=1, record={{"x": record}}, checkpoint={str(tmp_path)!r})
+options = dict(method="pcn", warmup=0, chains=1, record=dict(x=record), checkpoint={str(tmp_path)!r})
+ib.sample(resumable.problem(comm), 1000, seed=0, **options)
 print("went on")
 """
     job = python("-c", script, ranks=ranks, cwd=ROOT / "tests", env=PATHS, timeout=60, check=False)

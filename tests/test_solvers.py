@@ -189,8 +189,6 @@ def test_many_sensors_need_the_memory_of_the_rank(comm, n, count):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     slices = 8 * 32 * (model.states.size + count)
-    print(
-        f"rank {result.rank}, peak {peak / 2**20:.0f} MB, eigenvectors {8 * result.rank * model.space.size / 2**20:.0f} MB"
-    )
+    print(f"rank {result.rank}, {model.counts.solves} solves, peak {peak / 2**20:.0f} MB")
     assert peak < 12 * 8 * result.rank * model.space.size + 8 * slices < 8 * count**2 / 5
     assert model.counts.solves < count / 2

@@ -310,3 +310,39 @@ def test_bad_arguments(options, message):
     }
     with pytest.raises(ib.InputError, match=message):
         ib.TransientPDE(state=space, parameter=space, **good | options)
+
+
+@pytest.mark.parametrize("times", [np.linspace(0, 0.4, 6), TIMES], ids=["even", "uneven"])
+def test_steps_that_are_alike_share_their_adjoint_sweeps(comm, times):
+    """With a t that changes nothing, each step is assembled and each row swept on its own."""
+    space = square(comm)
+    strength = fem.Constant(space.mesh, 1.0)
+
+    def model_with(zero):
+        def step(u, u_old, m, v, t, dt):
+            transport = laplacian((u + u_old) / 2, v) + u.dx(0) * v
+            return ((1 + zero * t) * (u - u_old) * v / dt + transport - (m["rate"] + strength) * v) * ufl.dx
+
+        return ib.TransientPDE(
+            step if zero else lambda *given: step(*given[:4], 0.0, given[5]),
+            state=space,
+            parameter={"first": space, "rate": space, "wall": ib.Scalars()},
+            times=times,
+            initial=lambda m: m["first"] ** 2,
+            bcs=[ib.Dirichlet(lambda m, t: m["wall"], boundary(space, lambda x: x[0] < 1e-9))],
+            sources=[{strength: 1.0}, {strength: 3.0}],
+            observe=ib.Points(np.tile(PLACES[:2], (6, 1)), times=BETWEEN, sources=np.arange(12) // 7),
+        )
+
+    results = []
+    for model in (model_with(0.0), model_with(1e-300)):
+        with model.at(
+            model.space.unwrap({"first": lambda x: 1 + x[1], "rate": 2.0, "wall": 0.5}, "m")
+        ) as here:
+            before = model.counts.solves
+            here.prepare_jacobian()
+            rows = here.transpose(np.eye(12))
+            results.append((here.value, rows.array, model.counts.solves - before))
+    assert_allclose(results[0][0], results[1][0], atol=1e-12)
+    assert_allclose(results[0][1], results[1][1], atol=1e-12)
+    assert results[0][2] == (results[1][2] if times is TIMES else 2 * 5)

@@ -1,11 +1,13 @@
 """A model whose work is shared out over groups of ranks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from ..errors import Array
 from ..linalg.blocks import Block
 from ..linalg.groups import Groups
+from ..parallel import together
 from .model import DataOperator, Forward, Linearization, Pullback
 
 
@@ -83,9 +85,23 @@ class _Pullback(Pullback):
         self.gradient = point.combined(inner.gradient)
 
     def hessian(self, directions: Block, outer: DataOperator) -> Block:
-        """The noise may couple the portions, so all their changes of data are needed before any is weighed."""
-        weights = outer(self._point.jacobian(directions)) if self._point.is_portion else None
-        return self._point.apply(
-            lambda block: self._inner.hessian(block, outer if weights is None else lambda _: weights),
-            directions,
-        )
+        point, groups, has_met = self._point, self._point.groups, False
+        if not point.is_portion:
+            return groups.share(lambda block: self._inner.hessian(block, outer), directions)
+
+        def meet(changes: Array) -> Array:
+            """The noise may couple the portions, so all their changes of data are needed before any is weighed."""
+            nonlocal has_met
+            has_met = True
+            with together(groups.across):
+                pass
+            return outer(groups.summed(changes))
+
+        def hessian(block: Block) -> Block:
+            try:
+                return self._inner.hessian(block, meet)
+            except Exception:
+                with nullcontext() if has_met else together(groups.across):  # the others wait in `meet`
+                    raise
+
+        return point.apply(hessian, directions)

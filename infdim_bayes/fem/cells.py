@@ -1,5 +1,6 @@
 """The maps from the reference cell to a mesh's cells, for many cells at once."""
 
+from contextlib import suppress
 from typing import Any
 
 import basix
@@ -82,6 +83,10 @@ class Cells:
         axes = (corners[[1, 2, 3 if self.is_simplex else 4][:dim]] - corners[0]).T
         reference = np.tile(corners.mean(axis=0), (len(points), 1))
         active = np.arange(len(points) if dim else 0)
+        if self.is_affine and dim == self.dim and not nodes[:, :, dim:].any():
+            with suppress(np.linalg.LinAlgError):  # a cell without volume
+                reference = np.linalg.solve(nodes[:, 1:, :dim].mT, points[:, :dim, None])[..., 0]
+                active = active[:0]
         for _ in range(30):
             if not len(active):
                 break
@@ -101,6 +106,9 @@ class Cells:
         return reference, points - self._map(nodes, reference)[0]
 
     def _map(self, nodes: Array, reference: Array) -> tuple[Array, Array]:
+        if self.is_affine:
+            jacobians = (nodes[:, 1:] - nodes[:, :1]).mT
+            return nodes[:, 0] + np.einsum("pgd,pd->pg", jacobians, reference), jacobians
         table = self.element.tabulate(1, np.ascontiguousarray(reference))[..., 0]
         mapped = nodes.mT @ table.transpose(1, 2, 0)
         return mapped[..., 0], mapped[..., 1:]

@@ -86,13 +86,13 @@ class Equation:
         owners = np.full(self._space.local_size, -1)
         for index, diagonal in enumerate(diagonals):
             owners[diagonal != 0] = index
-        self._free = owners < 0
+        self._free, self._fixed = owners < 0, np.flatnonzero(owners >= 0)
         self.rows = [Rows(form, self._free.astype(float), state, inputs)]
         for index, (condition, diagonal) in enumerate(zip(conditions, diagonals, strict=True)):
             if isinstance(condition, ufl.Form):
                 weights = np.divide(1.0, diagonal, out=np.zeros_like(diagonal), where=owners == index)
                 self.rows.append(Rows(condition, weights, state, inputs))
-        self._is_driven = any(rows.slopes for rows in self.rows[1:])
+        self.is_driven = any(rows.slopes for rows in self.rows[1:])
 
         self._snes_options = {
             name: value for name, value in options.items() if name.startswith(("snes", "npc"))
@@ -131,7 +131,7 @@ class Equation:
             if self._space.comm.allreduce(is_negative, MPI.LAND):
                 self._sign.value = -self._sign.value
                 self.operator.assemble(matrix)
-        if self._is_driven:
+        if self.is_driven:
             inverse.unconstrained = self.operator.assemble(inverse.unconstrained)
         mask = matrix.mat.createVecLeft()
         mask.array_w[:] = self._free
@@ -147,7 +147,7 @@ class Equation:
 
     def invert(self, inverse: Inverse, loads: Block, *, transpose: bool = False) -> Block:
         """Solve the linearised equation. Its Dirichlet rows are those of the identity. `loads` is overwritten."""
-        fixed, matrix = np.flatnonzero(~self._free), inverse.unconstrained
+        fixed, matrix = self._fixed, inverse.unconstrained
         on_boundary = loads.array[fixed]
         if matrix and not transpose:
             lift = self._space.zeros(loads.width)
@@ -161,13 +161,16 @@ class Equation:
             )
         return solutions
 
-    def residual(self, state: Block, load: Block | None) -> Block:
-        """The form less `load` at a state that meets the Dirichlet conditions."""
+    def residual(self, state: Block) -> Block:
+        """The form at a state that meets the Dirichlet conditions."""
         self._state.assign(state)
         residual = self.rows[0].residual.assemble()
-        residual = residual if load is None else residual - self._sign.value * load
         residual.array[~self._free] = 0.0
         return residual
+
+    def loaded(self, residual: Block, load: Block | None) -> Block:
+        """Less a source's load."""
+        return residual if load is None else residual - load * (self._sign.value * self.rows[0].weights)
 
     def with_boundary_data(self, state: Block | None) -> Block:
         """`state`, or zero, changed to meet the Dirichlet conditions."""
@@ -194,7 +197,9 @@ class Equation:
         try:
             start = self.with_boundary_data(guess)
             start = self._extended(inverse, start) if guess is None else start
-            newton = Newton(lambda state: self.residual(state, load), factor, inverse.solver, self._space)
+            newton = Newton(
+                lambda state: self.loaded(self.residual(state), load), factor, inverse.solver, self._space
+            )
             return newton.solve(start, self._snes_options)
         finally:
             self.give_back(None, inverse)

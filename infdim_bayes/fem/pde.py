@@ -15,7 +15,7 @@ from ..linalg.solver import Counts, Kind
 from .clock import Clock
 from .equation import Equation
 from .fields import FieldSpace, require_on_mesh
-from .forms import CompiledForm, Variable, fix_quadrature
+from .forms import CompiledForm, Variable, fix_quadrature, is_affine
 from .locate import Locator
 from .nodal import Dirichlet, call
 from .parts import Parameter
@@ -103,6 +103,22 @@ class PDEModel(SpacedModel):
         ]
         firsts += [form for _, receivers in self.readings.receivers for form in receivers.forms]
         self.needs_states = any(self._state_fields & form.inputs for form in firsts)
+        self.has_affine_steps = self._has_affine_steps()
+
+    def _has_affine_steps(self) -> bool:
+        """Whether a step's residual is a matrix times the state before it, plus what only its length changes."""
+        first = self.equation.rows[0]
+        if (
+            not (self.old and self.clock and self.is_linear and self.old in first.slopes)
+            or self.clock.schedule
+        ):
+            return False
+        slope = first.slopes[self.old]
+        return (
+            is_affine(first.residual.form, slope.form, self.old.field)
+            and self._state_fields.isdisjoint(slope.inputs)
+            and all(self._by_time.isdisjoint(rows.residual.inputs) for rows in self.equation.rows)
+        )
 
     def portion(self, groups: Groups) -> Self | None:
         if len(self.sources) < groups.count:

@@ -39,6 +39,11 @@ class Columns:
             for value, first, count in zip(values, firsts, counts, strict=True)
         ]
 
+    def places(self, part: slice) -> Any:
+        """The caller's columns for these: as a slice, which copies nothing, if they follow each other."""
+        targets = self.targets[part]
+        return slice(targets[0], targets[-1] + 1) if targets[-1] - targets[0] == len(targets) - 1 else targets
+
     @staticmethod
     def where(is_needed: np.ndarray, width: int = SLICE_WIDTH) -> list["Columns"]:
         """Groups that cover the true entries of a table of sources by columns."""
@@ -170,13 +175,29 @@ class Solution(Linearization):
             with self.loaded(frame, index):
                 if equation.is_linear:
                     starts.append(equation.with_boundary_data(None))
-                    residuals.append(equation.residual(starts[-1], source.load(step)))
+                    residuals.append(
+                        equation.loaded(self._residual(frame, index, starts[-1]), source.load(step))
+                    )
                 else:
                     starts.append(
                         equation.solve_nonlinear(None if old is None else old[index], source.load(step))
                     )
         states = Block.join(starts)
         return states - self.invert(frame, self.everyone, Block.join(residuals)) if residuals else states
+
+    def _residual(self, frame: Frame, source: int, start: Block) -> Block:
+        """Of a linear step, at its boundary data. Where all steps are alike, a product replaces the assembly."""
+        model, equation = self.model, self.equation(frame.step)
+        if not (model.has_affine_steps and frame.step and model.old and model.clock and frame.old):
+            return equation.residual(start)
+
+        def at_rest(_: Block | None) -> Block:
+            with self.loaded(Frame(frame.step, model.states.zeros(frame.old.width), None), source):  # type: ignore[union-attr]
+                return equation.residual(start)
+
+        constant = self.store.get("residual", (model.clock.length(frame.step), source), at_rest)
+        slope = self.assembled(frame, source, equation.rows[0].slopes[model.old])
+        return constant + (slope @ frame.old[source]) * equation.rows[0].weights
 
     def _read(self, frame: Frame, data: Array) -> None:
         readings = self.model.readings

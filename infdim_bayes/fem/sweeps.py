@@ -35,7 +35,7 @@ class PDEPoint(Solution):
         self, fields: Changes, columns: Columns, part: slice, old: Block | None, new: Block | None
     ) -> Changes:
         """The changes of all variables, for one source's `part` of the columns."""
-        changes = {variable: block[columns.targets[part]] for variable, block in fields.items()}
+        changes = {variable: block[columns.places(part)] for variable, block in fields.items()}
         for variable, block in ((self.model.old, old), (self.model.state, new)):
             if variable and block is not None:
                 changes[variable] = block[part]
@@ -100,7 +100,9 @@ class PDEPoint(Solution):
 
     def adjoint(self, frame: Frame, columns: Columns, loads: Block, weights: Array | None) -> Block:
         """-A^-T `loads`. If those are the receivers' alone, `weights` are what made them."""
-        return -self.invert(frame, columns, loads, transpose=True)
+        adjoints = self.invert(frame, columns, loads, transpose=True)
+        np.negative(adjoints.array, out=adjoints.array)
+        return adjoints
 
     def transpose(self, weights: Array, keep: dict[int, Block] | None = None) -> Block:
         """Only the sources and the steps that a column's weights concern are solved for."""
@@ -125,11 +127,21 @@ class PDEPoint(Solution):
 
 
 class AdjointSweep:
-    """Takes frames from the last to the first, and adds what each gives the parameter to `sums`."""
+    """Takes frames from the last to the first, and adds what each gives the parameter to `sums`.
 
-    def __init__(self, point: PDEPoint, columns: Columns, weights: Array, sums: Changes | None) -> None:
+    `carried` is what later steps put on the next frame's state.
+    """
+
+    def __init__(
+        self,
+        point: PDEPoint,
+        columns: Columns,
+        weights: Array,
+        sums: Changes | None,
+        carried: Block | None = None,
+    ) -> None:
         self._point, self._columns, self._weights, self._sums = point, columns, weights, sums
-        self._carried = point.model.states.zeros(columns.width, dual=True)
+        self.carried = carried or point.model.states.zeros(columns.width, dual=True)
 
     def receiver_weights(self, frame: Frame, source: int, part: slice) -> Array | None:
         selection = self._point.model.readings.at(frame.step, source)
@@ -140,14 +152,14 @@ class AdjointSweep:
     def step(self, frame: Frame, extra: Callable[[int, slice], Terms] | None = None) -> Block:
         """The adjoint states. `extra(source, part)` gives further terms of the right-hand sides."""
         point, model, columns = self._point, self._point.model, self._columns
-        loads, self._carried = self._carried, model.states.zeros(columns.width, dual=True)
+        loads, self.carried = self.carried, model.states.zeros(columns.width, dual=True)
 
         def add(terms: Iterable[tuple[Variable, Block]], part: slice) -> None:
             for variable, block in terms:
                 if variable in (model.state, model.old):
-                    (loads if variable is model.state else self._carried).array[:, part] += block.array
+                    (loads if variable is model.state else self.carried).array[:, part] += block.array
                 elif self._sums:
-                    self._sums[variable].array[:, columns.targets[part]] += block.array
+                    self._sums[variable].array[:, columns.places(part)] += block.array
 
         on_receivers = np.zeros((model.readings.count, columns.width))
         for source, part in columns.parts:
@@ -163,7 +175,12 @@ class AdjointSweep:
             for rows in point.equation(frame.step).rows:
                 for variable, form in rows.slopes.items():
                     if self._sums or variable is model.old:
-                        term = point.assembled(frame, source, form).transpose(adjoints[part] * rows.weights)
+                        own = (
+                            adjoints[part] * rows.weights
+                            if point.equation(frame.step).is_driven
+                            else adjoints[part]
+                        )
+                        term = point.assembled(frame, source, form).transpose(own)
                         add([(variable, term)], part)
         return adjoints
 

@@ -1,16 +1,18 @@
 """Time-dependent PDEs, from the weak form of one step. Adjoints and Hessians are those of the discrete scheme."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
+import numpy as np
 import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
 from ..core.distribution import Draws
 from ..core.model import Linearization
-from ..errors import whole_number
-from ..linalg.blocks import Block
+from ..errors import Array, whole_number
+from ..linalg.blocks import Block, slices
 from ..linalg.solver import Counts, Kind
 from .clock import Clock
 from .equation import Equation
@@ -18,7 +20,8 @@ from .forms import Variable
 from .nodal import Dirichlet, assignment, call
 from .pde import MEMORY, PDEModel
 from .sensors import Sensors
-from .sweeps import PDEPoint
+from .solution import Columns, Frame
+from .sweeps import AdjointSweep, PDEPoint
 
 
 class TransientPDE(PDEModel):
@@ -82,9 +85,24 @@ class TransientPDE(PDEModel):
             solver=solver,
             petsc_options=petsc_options,
         )
+        slopes = [form for rows in self.equation.rows for form in rows.slopes.values()]
+        keys = {
+            (form, self.key(form, step, source))
+            for form in (self.equation.operator, *slopes)
+            for step, source in product(range(1, self.steps + 1), range(min(len(self.sources), 2)))
+        }
+        self.is_invariant = (
+            len(keys) == 1 + len(slopes)
+            and not (self.needs_states or self.readings.forms)
+            and all(self._by_source.isdisjoint(form.inputs) for form in self.start.rows[0].slopes.values())
+            and 2 * self.readings.count < self.size
+            and 8 * self.size * self.space.size / self.comm.size <= self.memory / 2
+        )
+        if self.is_invariant:
+            self.block_gain = 8 * self.size // self.readings.count
 
     def at(self, parameter: Block, near: Linearization | None = None) -> PDEPoint:
-        return PDEPoint(self, parameter)
+        return (_InvariantPoint if self.is_invariant else PDEPoint)(self, parameter)
 
     def solve(self, parameter: Any, *, source: int = 0) -> Sequence[fem.Function]:
         """The states at all `times`, held in one array. Indexing makes a field."""
@@ -93,3 +111,53 @@ class TransientPDE(PDEModel):
         block = self.space.unwrap(parameter, "the parameter")
         with PDEPoint(self, block, watch=lambda new: states.append(new[[source]])):
             return Draws(Block.join(states), "state")
+
+
+class _InvariantPoint(PDEPoint):
+    """All steps have the same derivatives. One adjoint sweep from a receiver then gives its rows at all times."""
+
+    _rows: Block | None = None  # of the Jacobian
+
+    def close(self) -> None:
+        super().close()
+        self._rows = None
+
+    def jacobian(self, directions: Block) -> Array:
+        return super().jacobian(directions) if self._rows is None else self._rows.pair(directions)
+
+    def transpose(self, weights: Array, keep: dict[int, Block] | None = None) -> Block:
+        if self._rows is None or keep is not None:
+            return super().transpose(weights, keep)
+        used = np.flatnonzero(weights.any(axis=1))
+        return self._rows[used] @ weights[used] if 2 * len(used) < len(weights) else self._rows @ weights
+
+    def prepare_jacobian(self) -> None:
+        model, rows = self.model, self.model.space.zeros(self.model.size, dual=True)
+        for span, receivers in model.readings.receivers if self._rows is None else ():
+            for part in slices(receivers.count):
+                units = np.eye(receivers.count, part.stop - part.start, -part.start)
+                ((_, loads),) = receivers.backward(lambda form: form, units)
+                for step, gradients in self._responses(loads):
+                    for source in range(len(model.sources)):
+                        if selection := model.readings.at(step, source):
+                            rows.array[:, selection.rows] += (
+                                gradients.array @ selection.matrix[:, span][:, part].T.toarray()
+                            )
+        self._rows = self._rows or rows
+
+    def _responses(self, loads: Block) -> Iterator[tuple[int, Block]]:
+        """For each step with readings, the gradients of these receivers' values at that step."""
+        model, width = self.model, loads.width
+        columns, unweighted = (
+            Columns(np.zeros(width, dtype=int), np.arange(width)),
+            np.zeros((model.size, width)),
+        )
+        steps, sums = {step for step, _ in model.readings.weights}, model.parameter.zero_duals(width)
+        sweep = AdjointSweep(self, columns, unweighted, sums, loads)
+        for step in range(max(steps, default=0) + 1):
+            if step:
+                sweep.step(Frame(1, None, None))
+            if step in steps:
+                whole = {variable: 1.0 * block for variable, block in sums.items()}
+                AdjointSweep(self, columns, unweighted, whole, 1.0 * sweep.carried).step(Frame(0, None, None))
+                yield step, model.parameter.lift_transpose(whole)

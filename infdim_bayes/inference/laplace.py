@@ -85,6 +85,7 @@ class LaplaceApproximation(Approximation):
         return self.map.summary() | {
             "hessian": self.hessian,
             "tolerance": self.tolerance,
+            "variance_error": self.variance_error,
             "rank": self.rank,
             "effective_dimension": self.spectrum.effective_dimension,
             "kl": self.kl,

@@ -242,7 +242,7 @@ class _Newton:
             floor=self.target / 2,
         )
         jacobian_cost = forward.size // (forward.product_cost * forward.block_gain)
-        limit = max(jacobian_cost, 10) if data_space_fits(self.posterior) else np.inf
+        limit = max(jacobian_cost, 10 // forward.block_gain, 1) if data_space_fits(self.posterior) else np.inf
         outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome

@@ -11,6 +11,10 @@ from ..fem.cells import Cells
 from ..fem.evaluation import cell_dofs
 from ..fem.locate import bounding_boxes
 
+PIXELS = 300
+MOST_PATCHES = 20_000
+"""On one rank. With more, those smaller than a pixel are thinned out before they are gathered."""
+
 
 class Patches(NamedTuple):
     points: Array  # patch, corner, coordinate
@@ -32,7 +36,7 @@ def patches(field: fem.Function) -> Patches | None:
         remarks.append(f"z = {height:.4g}")
     elif not cells.is_simplex:
         corners = corners[:, [[0, 1, 3], [0, 3, 2]]].reshape(-1, 3, corners.shape[2])
-    pieces = mesh.comm.gather(corners)
+    pieces = mesh.comm.gather(_thinned(corners, *bounding_boxes(mesh)[1][:, : corners.shape[2] - 1]))
     if pieces is None:
         return None
     corners = np.concatenate(pieces)
@@ -42,6 +46,21 @@ def patches(field: fem.Function) -> Patches | None:
     ):
         corners = np.delete(corners, -2, axis=2)  # a level boundary is drawn flat
     return Patches(corners[..., :-1], corners[..., -1], ", ".join(remarks))
+
+
+def _thinned(corners: Array, lower: Array, upper: Array) -> Array:
+    """Of the small patches in each pixel, one, enlarged so that it covers the pixel."""
+    if len(corners) <= MOST_PATCHES:
+        return corners
+    pixel, places = np.maximum(upper - lower, 1e-300) / PIXELS, corners[..., :-1]
+    centres, sizes = places.mean(axis=1), (np.ptp(places, axis=1) / pixel).max(axis=1)
+    small = np.flatnonzero(sizes < 1)
+    chosen = small[np.unique(np.floor((centres[small] - lower) / pixel), axis=0, return_index=True)[1]]
+    enlarged, centres = corners[chosen], centres[chosen, None]
+    enlarged[..., :-1] = centres + (enlarged[..., :-1] - centres) * 4 / np.maximum(
+        sizes[chosen, None, None], 1e-300
+    )
+    return np.concatenate([enlarged, corners[sizes >= 1]])
 
 
 def _slice(corners: Array, edges: np.ndarray, height: float) -> Array:

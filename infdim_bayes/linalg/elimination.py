@@ -1,8 +1,10 @@
 """The plan of a sparse elimination on one rank: an order, and the tree of dense fronts that `fronts.c` works on."""
 
+import hashlib
 from functools import cache
 from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import scipy.sparse
@@ -15,7 +17,7 @@ from .native import Library, library
 
 type Indices = NDArray[np.int32]
 
-DISSECTION_WORK = 25_000
+DISSECTION_WORK = 60_000
 """Nested dissection is tried where minimum degree leaves more operations than this for each row."""
 
 
@@ -23,7 +25,7 @@ DISSECTION_WORK = 25_000
 def kernels() -> Library:
     fronts = library(Path(__file__).with_name("fronts.c"))
     capsules = cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__  # type: ignore[attr-defined]
-    names = ["gemm", "gemv", "syrk", "syr2k", "trmm", "potrf", "trtri", "getrf", "getri"]
+    names = ["gemm", "gemv", "syrk", "syr2k", "symm", "trmm", "potrf", "trtri", "getrf", "getri"]
     fronts("use_routines", [fronts.address(capsules[f"d{name}"]) for name in names])
     return fronts
 
@@ -69,7 +71,8 @@ class Plan:
         pivots = self.pivots
         tops, widths = np.empty((2, pivots), dtype=np.int32)
         kernels()("merge_fronts", pivots, parents, counts, tops, widths, np.empty(pivots))
-        heads, members = np.unique(tops, return_inverse=True)
+        is_head = tops == np.arange(pivots)
+        heads, members = np.flatnonzero(is_head), (np.cumsum(is_head) - 1)[tops]
         last, above = len(heads), parents[heads]
         above = np.append(members, last)[np.where((above < 0) | (above >= pivots), pivots, above)]
         tree = scipy.sparse.csr_array((np.ones(last), (above, np.arange(last))), shape=(last + 1, last + 1))
@@ -86,11 +89,24 @@ class Plan:
         self.entries, self.struct.fronts = int(panel_at[-1]), last + 1
         rest, places = np.empty((2, rest_at[-1]), dtype=np.int32)
         children = np.bincount(above, minlength=last + 1)[sequence].astype(np.int32)
-        self._set(first=first.astype(np.int32), children=children, rest_at=rest_at, panel_at=panel_at)
-        self._set(rest=rest, places=places)
-        kernels()(
-            "list_rests", self.struct, np.full(2 * self.size, -1, np.int32), np.empty(last + 1, np.int32)
+        self._set(first=first.astype(np.int32), subtree=children, rest_at=rest_at, panel_at=panel_at)
+        self._set(rest=rest, places=places, square_at=np.zeros(last + 1, np.int64))
+        self.squares = kernels()(
+            "lay_out", self.struct, np.full(2 * self.size, -1, np.int32), np.empty(last + 1, np.int32)
         )
+        self.largest_panel = int(np.diff(panel_at).max())
+
+
+_plans: "WeakValueDictionary[bytes, Plan]" = WeakValueDictionary()
+
+
+def plan_for(pattern: scipy.sparse.csr_array, is_pivot: np.ndarray) -> Plan:
+    """Matrices on the same space share one, as a PDE's often does with the prior's."""
+    digest = hashlib.sha256(is_pivot)
+    digest.update(pattern.indptr)
+    digest.update(pattern.indices)
+    plan = _plans[digest.digest()] = _plans.get(digest.digest()) or Plan(pattern, is_pivot)
+    return plan
 
 
 def _ordering(pattern: scipy.sparse.csr_array, method: str) -> np.ndarray:

@@ -117,7 +117,7 @@ class Multigrid(Ksp):
         if PETSc.Sys.hasExternalPackage("hypre"):
             tuning = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "no_CF": True}
             tuning |= {"relax_type_down": "l1-Gauss-Seidel", "relax_type_up": "backward-l1-Gauss-Seidel"}
-            tuning |= {"strong_threshold": 0.25, "agg_nl": int(dimension == 3)}
+            tuning |= {"strong_threshold": 0.25, "agg_nl": int(dimension == 3), "agg_num_paths": 2}
             defaults |= {"pc_type": "hypre"} | {
                 f"pc_hypre_boomeramg_{key}": value for key, value in tuning.items()
             }

@@ -4,7 +4,6 @@ Each rank eliminates its own interior. What is left, on the rows that separate t
 that all of them factor. So this suits few ranks or flat meshes, where those rows are few.
 """
 
-from contextlib import suppress
 from functools import cached_property
 
 import numpy as np
@@ -14,9 +13,9 @@ from mpi4py import MPI
 from petsc4py import PETSc
 from scipy.linalg import lapack
 
-from ..errors import Array, SolveError
+from ..errors import Array
 from ..parallel import everywhere, total
-from .elimination import Plan, kernels
+from .elimination import kernels, plan_for
 from .sparse import SparseMatrix
 
 LARGEST_SEPARATOR = 8192
@@ -32,11 +31,13 @@ class Analysis:
         separator = self._separator(own, first, last) if comm.size > 1 else np.empty(0, dtype=int)
         self.separator_size = 0 if separator is None else len(separator)
         self.is_usable = separator is not None
-        self.is_efficient = False
+        self.is_efficient, self._work = False, np.empty(0)
         if separator is None:
             return
-        outside = own.indices[(own.indices < first) | (own.indices >= last)]
-        self._rows = np.union1d(np.arange(first, last), np.intersect1d(outside, separator))
+        touched = np.intersect1d(own.indices[(own.indices < first) | (own.indices >= last)], separator)
+        self._rows = np.concatenate(
+            [touched[touched < first], np.arange(first, last), touched[touched >= last]]
+        )
         local = own if comm.size == 1 else self._local(matrix)
         numbers = scipy.sparse.csr_array((np.arange(local.nnz), local.indices, local.indptr), local.shape)
         mirrored = numbers.T.tocsr()
@@ -48,7 +49,7 @@ class Analysis:
             return
         self.mirror = mirrored.data.astype(np.int32)
         is_shared, is_owned = np.isin(self._rows, separator), (first <= self._rows) & (self._rows < last)
-        self.plan = Plan(local, ~is_shared)
+        self.plan = plan_for(local, ~is_shared)
         self.sources = self.plan.steps[is_owned]
         self.shared = np.searchsorted(separator, self._rows[is_shared])
         corner = numbers[is_shared & is_owned][:, is_shared].tocoo()
@@ -85,9 +86,13 @@ class Analysis:
         assert len(values) == len(self.mirror), "the pattern has changed"
         return values
 
-    def schur(self, values: Array, added: Array, symmetric: bool) -> Array:
-        """The dense matrix on the separator, from what this rank's elimination `added` to it."""
-        entries, rows, columns = self._corner
+    def corner(self, squares: Array) -> Array:
+        """The first of the squares, which is on this rank's separating rows."""
+        return squares[: len(self.shared) ** 2].reshape((len(self.shared),) * 2, order="F")
+
+    def schur(self, values: Array, squares: Array, symmetric: bool) -> Array:
+        """The dense matrix on the separator, with what each rank's elimination added to it."""
+        (entries, rows, columns), added = self._corner, self.corner(squares)
         whole = np.zeros((self.separator_size,) * 2)
         whole[np.ix_(self.shared, self.shared)] = (
             np.tril(added) + np.tril(added, -1).T if symmetric else added
@@ -95,12 +100,11 @@ class Analysis:
         whole[rows, columns] += values[entries]
         return total(self.comm, whole)
 
-    def square(self) -> Array:
-        return np.zeros((len(self.shared),) * 2, order="F")
-
-    def require_memory(self, status: int) -> None:
-        if not everywhere(self.comm, status != 2):
-            raise SolveError("the factorisation ran out of memory; solver='iterative' needs far less")
+    def work(self, size: int) -> Array:
+        """Kept between uses, since fresh memory costs a good part of a solve or a factorisation."""
+        if len(self._work) < size:
+            self._work = np.empty(size)
+        return self._work[:size]
 
 
 class Factors:
@@ -120,20 +124,23 @@ class Factors:
 
     def factor(self, matrix: SparseMatrix) -> bool:
         """False if a pivot fails."""
-        analysis, plan, status = self.analysis, self.analysis.plan, 2
-        values, added = analysis.values(matrix), analysis.square()
-        with suppress(MemoryError):
-            if len(self._left) < plan.entries:
-                self._right = np.empty(plan.entries)
-                self._left = self._right if self.symmetric else np.empty(plan.entries)
-            mirrored = None if self.symmetric else values[analysis.mirror]
-            status = kernels()("factor", plan.struct, values, mirrored, self._left, self._right, added)
-        if not everywhere(analysis.comm, status == 0):
-            analysis.require_memory(status)
+        analysis, plan = self.analysis, self.analysis.plan
+        values, squares = analysis.values(matrix), analysis.work(plan.squares)
+        if len(self._left) < plan.entries:
+            self._right = np.empty(plan.entries)
+            self._left = self._right if self.symmetric else np.empty(plan.entries)
+        mirrored, scratch = (
+            (None, None) if self.symmetric else (values[analysis.mirror], np.empty(plan.largest_panel))
+        )
+        panels, where = (self._left, self._right), np.empty(plan.size, np.int32)
+        if not everywhere(
+            analysis.comm,
+            not kernels()("factor", plan.struct, values, mirrored, *panels, squares, scratch, where),
+        ):
             return False
         if not analysis.separator_size:
             return True
-        schur = analysis.schur(values, added, self.symmetric)
+        schur = analysis.schur(values, squares, self.symmetric)
         *dense, status = lapack.dpotrf(schur.T, overwrite_a=True) if self.symmetric else lapack.dgetrf(schur)
         self._dense = tuple(dense)
         return everywhere(analysis.comm, status == 0)
@@ -147,33 +154,40 @@ class Factors:
         """Both have this rank's rows, in Fortran order."""
         analysis, plan, run = self.analysis, self.analysis.plan, kernels()
         (rows, width), (up, down) = loads.shape, (self._left, self._right)[:: -1 if transpose else 1]
-        work, scratch = np.empty((plan.size, width)), np.empty((plan.tallest, width))
+        stride = 1 if width == 1 else -(-width // 8) * 8
+        work = analysis.work(plan.size * stride).reshape(-1, stride)
+        scratch = np.empty((plan.tallest, stride)), np.empty(plan.tallest, np.uint64)
         work[plan.pivots :] = 0.0
-        run("to_steps", analysis.sources, rows, width, loads, work)
-        run("solve_up", plan.struct, up, width, work, scratch)
+        run("to_steps", analysis.sources, rows, width, stride, loads, work)
+        run("solve_up", plan.struct, up, stride, work, *scratch)
         if analysis.separator_size:
-            shared = np.zeros((analysis.separator_size, width))
-            shared[analysis.shared] = work[plan.pivots :]
-            work[plan.pivots :] = self._solve_dense(total(analysis.comm, shared), transpose)[analysis.shared]
-        run("solve_down", plan.struct, down, width, work, scratch)
-        run("from_steps", analysis.sources, rows, width, solutions, work)
+            shared, own = np.zeros((analysis.separator_size, width)), work[plan.pivots :, :width]
+            shared[analysis.shared] = own
+            own[:] = self._solve_dense(total(analysis.comm, shared), transpose)[analysis.shared]
+        run("solve_down", plan.struct, down, stride, work, *scratch)
+        run("from_steps", analysis.sources, rows, width, stride, solutions, work)
 
     def sandwich_diagonal(self, mass: SparseMatrix) -> Array:
         """This rank's rows of diag(A^-1 M A^-1), exactly, for about ten factorisations. M has A's pattern."""
         analysis, plan, run = self.analysis, self.analysis.plan, kernels()
-        values, added, kept = analysis.values(mass), analysis.square(), np.empty(plan.entries)
-        analysis.require_memory(run("sandwich_up", plan.struct, self._left, values, kept, added))
-        inverse = sandwich = added
+        values, kept = analysis.values(mass), np.empty(plan.entries)
+        inverses, sandwiches = np.empty(plan.squares), analysis.work(plan.squares)
+        run("sandwich_up", plan.struct, self._left, values, kept, sandwiches, np.empty(plan.size, np.int32))
         if analysis.separator_size:
             units = np.zeros((analysis.separator_size, len(analysis.shared)))
             units[analysis.shared, np.arange(len(analysis.shared))] = 1.0
-            columns = self._solve_dense(units)
-            inverse, sandwich = (
-                columns[analysis.shared],
-                columns.T @ analysis.schur(values, added, True) @ columns,
-            )
-        diagonal = np.concatenate([np.empty(plan.pivots), sandwich.diagonal()])
-        analysis.require_memory(
-            run("sandwich_down", plan.struct, self._left, kept, inverse, sandwich, diagonal)
+            columns, schur = self._solve_dense(units), analysis.schur(values, sandwiches, True)
+            analysis.corner(inverses)[:] = columns[analysis.shared]
+            analysis.corner(sandwiches)[:] = columns.T @ schur @ columns
+        diagonal = np.concatenate([np.empty(plan.pivots), analysis.corner(sandwiches).diagonal()])
+        run(
+            "sandwich_down",
+            plan.struct,
+            self._left,
+            kept,
+            inverses,
+            sandwiches,
+            np.empty(2 * plan.largest_panel),
+            diagonal,
         )
         return diagonal[analysis.sources]

@@ -16,7 +16,9 @@ import numpy as np
 
 from ..locks import locked
 
-_C_TYPES = {"float64": "double[]", "int32": "int32_t[]", "int64": "int64_t[]", "uint64": "uint64_t[]"}
+_C_TYPES = {np.dtype(float): "double[]"} | {
+    np.dtype(name): f"{name}_t[]" for name in ("int32", "int64", "uint64")
+}
 
 
 class Library:
@@ -41,7 +43,7 @@ class Library:
         if not isinstance(value, np.ndarray):
             return self.ffi.NULL if value is None else value
         flat = value if value.flags.c_contiguous else value.T
-        return self.ffi.from_buffer(_C_TYPES[value.dtype.name], flat)
+        return self.ffi.from_buffer(_C_TYPES[value.dtype], flat)
 
     def __call__(self, function: str, *arguments: Any) -> Any:
         return getattr(self._functions, function)(*map(self.pointer, arguments))
@@ -59,7 +61,7 @@ def _compile(name: str, text: str, path: Path) -> None:
     """The result appears whole or not at all."""
     builder = cffi.FFI()
     builder.cdef(re.split(r"/\* (?:end of )?interface \*/", text)[1])
-    builder.set_source(name, text, extra_compile_args=["-O3", "-g0"])
+    builder.set_source(name, text, extra_compile_args=["-O3", "-g0", "-fno-strict-aliasing"])
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         Path(builder.compile(scratch)).replace(path)
 
