@@ -32,7 +32,7 @@ class Cells:
 
     def nodes(self, cells: Indices | slice = slice(None)) -> Array:
         """The coordinates, with shape (cell, node, 3). The vertices come first."""
-        return self._x[self._nodes[cells]]
+        return self._x.take(self._nodes[cells], axis=0)
 
     def vertex_labels(self, cells: Indices | slice = slice(None)) -> Labels:
         """A hash of each vertex's coordinates.

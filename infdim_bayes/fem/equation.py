@@ -139,7 +139,7 @@ class Equation:
         mask.array_w[:] = ~self._free
         matrix.mat.setDiagonal(mask, PETSc.InsertMode.ADD_VALUES)
         mask.destroy()
-        inverse.solver.factor(if_changed=self._is_reusable)
+        inverse.solver.factor()
         if not self._is_regular:
             inverse.solver.require_regular()
             self._is_regular = True

@@ -7,12 +7,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from dolfinx import jit
 from mpi4py import MPI
 
 from ..parallel import on_root
 
 PATIENCE = 90
 """The seconds after which an unfinished compilation counts as abandoned."""
+REORDERING = ["-O3", "-fno-math-errno", "-fassociative-math", "-fno-signed-zeros", "-fno-trapping-math"]
+"""They let the compiler move work out of quadrature loops. Unlike -ffast-math, they keep NaN and infinity."""
 
 
 def compiled[T](comm: MPI.Comm, build: Callable[..., T], *arguments: Any) -> T:
@@ -21,9 +24,10 @@ def compiled[T](comm: MPI.Comm, build: Callable[..., T], *arguments: Any) -> T:
     FFCx claims a form by creating its C file, and others wait for the result. DOLFINx alone gives up after 10 s,
     which is too soon for another group of ranks at work, and for ever if that file's process was killed.
     """
+    flags = [*jit.get_options()["cffi_extra_compile_args"], *REORDERING]
     while True:
         try:
-            return build(*arguments, jit_options={"timeout": 2})
+            return build(*arguments, jit_options={"timeout": 2, "cffi_extra_compile_args": flags})
         except (TimeoutError, RuntimeError) as error:
             if not on_root(comm, partial(_should_retry, str(error))):  # rank 0's message names the file
                 raise

@@ -98,15 +98,20 @@ class Locator:
             count = min(NEIGHBOURS, self.cells.count)
             rows = np.concatenate([rows, np.repeat(np.arange(len(points)), count)])
             cells = np.concatenate([cells, centres.query(points, count)[1].ravel()])
+        if not len(rows):
+            return _best(rows, np.empty(0, PLACE), len(points))
+        reference, gaps = self.cells.nearest(cells, points[rows], outside=centres is not None)
+        distance = np.linalg.norm(gaps, axis=1)
+        if centres is None:  # a point that no cell holds is asked about again
+            rows, cells, reference, gaps, distance = (
+                each[distance <= self._rounding] for each in (rows, cells, reference, gaps, distance)
+            )
         found = np.zeros(len(rows), PLACE)
-        if len(rows):
-            reference, gaps = self.cells.nearest(cells, points[rows], outside=centres is not None)
-            distance = np.linalg.norm(gaps, axis=1)
-            found["distance"] = np.where(distance > self._rounding, distance, 0.0)
-            found["label"] = scramble(self.cells.vertex_labels(cells).sum(axis=1, dtype=np.uint64))
-            found["rank"], found["cell"], found["reference"] = self.comm.rank, cells, padded(reference)
-            if self._is_manifold and centres is not None:
-                found["hovers"] = self._hovers(cells, reference, gaps)
+        found["distance"] = np.where(distance > self._rounding, distance, 0.0)
+        found["label"] = scramble(self.cells.vertex_labels(cells).sum(axis=1, dtype=np.uint64))
+        found["rank"], found["cell"], found["reference"] = self.comm.rank, cells, padded(reference)
+        if self._is_manifold and centres is not None:
+            found["hovers"] = self._hovers(cells, reference, gaps)
         return _best(rows, found, len(points))
 
     def _hovers(self, cells: Indices, reference: Array, gaps: Array) -> NDArray[np.bool_]:

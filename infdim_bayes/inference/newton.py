@@ -5,6 +5,7 @@ cost a narrow curved valley. Undamped steps reach it far from the minimum, havin
 linearisation error with a rough field, and must then creep along it.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -130,13 +131,22 @@ class _Newton:
 
     def _gradient_at_mean(self, start: Any) -> float | None:
         earlier = earlier_map(start)
-        if earlier is not None and earlier.posterior is self.posterior:
+        if earlier is not None and (earlier.posterior is self.posterior or self._is_refinement_of(earlier)):
             return earlier.reference_gradient
         try:
             with self.posterior.at(self.prior.space.zeros()) as mean:
                 return mean.gradient_norm
         except SolveError:
             return None  # a start may be what makes the model solvable
+
+    def _is_refinement_of(self, earlier: MapResult) -> bool:
+        """The same data, noise and weight on a finer mesh. The gradient at the prior mean then hardly changes."""
+        old, new = earlier.posterior, self.posterior
+        if old.prior.space.size >= new.prior.space.size or old.forward.size != new.forward.size:
+            return False
+        with suppress(SolveError):
+            return bool(np.isclose(new.weight * new.likelihood.misfit(earlier.prediction), earlier.misfit, 1e-12, 0))
+        return False
 
     def _balanced_share(self) -> float:
         """The share at which the misfit pulls about as hard as the prior. The numbers are empirical."""
@@ -239,7 +249,7 @@ class _Newton:
             hessian,
             -gradient,
             goal=forcing * self.prior.norm(gradient),
-            floor=self.target / 2,
+            floor=self.target / 4,
         )
         jacobian_cost = forward.size // (forward.product_cost * forward.block_gain)
         limit = max(jacobian_cost, 10 // forward.block_gain, 1) if data_space_fits(self.posterior) else np.inf

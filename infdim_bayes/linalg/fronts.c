@@ -112,6 +112,7 @@ void merge_fronts(int32_t pivots, int32_t *parents, int32_t *counts, int32_t *to
         if (up < 0 || up >= pivots) continue;
         double width = widths[j] + widths[up], added = (double)widths[j] * (widths[up] + counts[up] - counts[j]);
         double share = (zeros[j] + zeros[up] + added) / (width * ((width + 1) / 2 + counts[up]));
+        if (width > 320) continue; /* inverting a wider block costs more than it saves */
         if (added == 0 || share < (width <= 8 ? 0.6 : width <= 16 ? 0.35 : width <= 48 ? 0.1 : 0.02))
             tops[j] = up, widths[up] = width, zeros[up] += zeros[j] + added;
     }

@@ -96,12 +96,18 @@ class Solver:
             _staying.add(self)
         return self in _staying
 
-    def factor(self, *, if_changed: bool = False) -> None:
-        """Factor the matrix, or set up its preconditioner. A symbolic analysis is reused."""
-        if if_changed:
-            before, self._image = self._image, self.matrix.multiply(self._probe[:, None])
-            if everywhere(self._comm, self.backend is not None and np.array_equal(before, self._image)):
-                return
+    def factor(self) -> None:
+        """Factor the matrix, or set up its preconditioner, unless it is as it was. A symbolic analysis is reused."""
+        before, self._image = self._image, self.matrix.multiply(self._probe[:, None])
+        if everywhere(self._comm, self.backend is not None and np.array_equal(before, self._image)):
+            return
+        try:
+            self._factor()
+        except BaseException:
+            self._image = np.empty(0)
+            raise
+
+    def _factor(self) -> None:
         self._twin, self._unverified = None, {False, True}
         self._norm = self.matrix.mat.norm(PETSc.NormType.INFINITY)
         self.family.counts.factorizations += 1
