@@ -79,7 +79,7 @@ def test_wolfcamp_beats_the_plane(public_data, tmp_path):
     [
         ["contaminant.py", "--steps", 15],
         ["boundary_coefficient.py", "--cells", 12],
-        ["geothermal_3d.py", "--cells", 10],
+        ["geothermal_3d.py", "--cells", 14],
     ],
     ids=lambda c: c[0],
 )

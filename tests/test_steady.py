@@ -315,7 +315,7 @@ def test_counts(comm):
     model(0.0)
     with model.at(model.space.zeros()) as here:
         here.transpose(np.ones((model.size, 5)))
-    assert (model.counts.evaluations, model.counts.factorizations, model.counts.solves) == (2, 2, 7)
+    assert (model.counts.evaluations, model.counts.factorizations, model.counts.solves) == (2, 1, 7)
 
 
 def test_an_operator_that_does_not_change_is_factored_once(comm):
