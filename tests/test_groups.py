@@ -97,6 +97,16 @@ def test_a_failure_in_one_group_is_raised_in_all(comm):
         ib.find_map(posterior)
 
 
+def test_one_group_alone_needs_estimated_variances(comm):
+    space = linear.square(ib.groups(comm.size, comm), 2)
+    prior = ib.EllipticPrior(space, gamma=1, delta=1, solver="iterative", variance_error=0.3)
+    model = ib.Stack(
+        [ib.DirectModel(parameter=space, observe=ib.Points([[0.5, 0.5]])), ib.CallableModel(np.mean)]
+    )
+    result = ib.laplace(ib.Posterior(prior, model, ib.GaussianNoise([1.0, 1.0], std=1e-3)))
+    assert_allclose(result.map.prediction, 1, atol=1e-3)
+
+
 def test_bad_groups(comm):
     with pytest.raises(ib.InputError, match="cannot form 5 equal groups"):
         ib.groups(5, comm)

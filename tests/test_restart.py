@@ -17,6 +17,7 @@ import resumable
 from launch import ROOT, python
 from mpi4py import MPI
 from numpy.testing import assert_allclose, assert_array_equal
+from problems import darcy3d
 
 import infdim_bayes as ib
 from infdim_bayes.inference import checkpoint
@@ -88,8 +89,7 @@ def test_resuming_on_another_rank_count(comm, folder, monkeypatch, uninterrupted
 def test_more_draws_extend_the_chains(comm, folder, uninterrupted):
     resumable.run("chains", comm, folder, draws=2)
     assert_array_equal(resumable.run("chains", comm, folder), uninterrupted("chains"))
-    with pytest.raises(ib.InputError, match="has 6 draws"):
-        resumable.run("chains", comm, folder, draws=5)
+    assert_array_equal(resumable.run("chains", comm, folder, draws=2), uninterrupted("chains"))
 
 
 def test_a_finished_run_is_not_repeated(comm, folder):
@@ -97,6 +97,29 @@ def test_a_finished_run_is_not_repeated(comm, folder):
     results = [ib.laplace(each, checkpoint=folder) for each in (first, again)]
     assert results[0].summary() == results[1].summary()
     assert again.model.counts.solves <= 4
+
+
+def test_data_that_the_prior_mean_fits_still_tell_problems_apart(comm, folder):
+    prior = resumable.problem(comm).prior
+
+    def run(place, std):
+        model = ib.DirectModel(parameter=prior.mean.function_space, observe=ib.Points([place]))
+        ib.laplace(ib.Posterior(prior, model, ib.GaussianNoise([0.0], std=std)), checkpoint=folder)
+
+    run([0.5, 0.5], 0.1)
+    for message, arguments in (("noise", ([0.5, 0.5], 0.001)), ("model", ([0.5, 0.501], 0.1))):
+        with pytest.raises(ib.InputError, match=f"another {message}"):
+            run(*arguments)
+
+
+def test_a_multigrid_search_resumes_from_its_limit_of_steps(comm, folder):
+    posterior = darcy3d(comm, 4, weight=0.01, solver="iterative")
+    with pytest.raises(ib.ConvergenceError) as failure:
+        ib.find_map(posterior, max_iterations=2, checkpoint=folder)
+    before = posterior.model.counts.evaluations
+    result = ib.find_map(posterior, checkpoint=folder)
+    assert result.history[:3] == failure.value.result.history
+    assert posterior.model.counts.evaluations - before <= result.iterations
 
 
 def test_parts_and_groups(comm, folder):
@@ -123,7 +146,7 @@ def test_another_problem_is_refused(comm, folder):
         "weight": {"weight": 2},
         "prior covariance": {"length": 0.71},
     }
-    changes |= {"prior mean": {"mean": 0.01}, "model or noise": {"std": 0.051}, "model": {"degree": 2}}
+    changes |= {"prior mean": {"mean": 0.01}, "noise": {"std": 0.051}, "model": {"degree": 2}}
     for message, change in changes.items():
         with pytest.raises(ib.InputError, match=f"another {message}"):
             ib.laplace(resumable.problem(comm, **change), checkpoint=folder)

@@ -90,6 +90,10 @@ def test_what_it_cannot_do_goes_to_mumps(comm, kind, monkeypatch):
     factored = space.factored(dense)
     assert factored.method.startswith("mumps") or (kind == "wide separator" and comm.size == 1)
     space.assert_solves(factored, dense, 2)
+    if kind == "wide separator":
+        assert_allclose(
+            factored.sandwich_diagonal(factored.matrix), np.linalg.inv(dense).diagonal()[space.mine]
+        )
 
 
 @pytest.fixture
@@ -129,6 +133,17 @@ def test_estimated_variances_are_unbiased_on_any_ranks(comm, cell):
     )
     assert_allclose(estimated, exact, rtol=4.5 * 0.04)
     assert abs(np.mean(estimated / exact) - 1) < 4 * 0.04 / np.sqrt(18)  # two components on nine cells
+
+
+def test_estimated_variances_at_a_precise_sensor(comm):
+    space, sensor = (
+        fem.functionspace(mesh.create_unit_square(comm, 20, 20), ("Lagrange", 1)),
+        ib.Points([[0.5, 0.5]]),
+    )
+    model = ib.DirectModel(parameter=space, observe=sensor)
+    prior = ib.EllipticPrior(space, gamma=0.1, delta=1, solver="iterative", variance_error=0.1)
+    result = ib.laplace(ib.Posterior(prior, model, ib.GaussianNoise([1.0], std=1e-5)))
+    assert_allclose(model(result.variance()), 1e-10, rtol=0.4)
 
 
 def test_large_problems_get_multigrid_and_say_so(comm, caplog, all_are_large):

@@ -108,6 +108,8 @@ class _BlackBox(Forward):
         numbers = Block(self.space, self._owned.astype(float))
         split = self.space.split(numbers) if isinstance(self.space, ProductSpace) else {"": numbers}
         self.places = {name: _whole(part)[:, 0].astype(int) for name, part in split.items()}
+        if self.groups.count > 1:
+            _ = self._std  # now, while all groups are here
         self.size = len(model.run(self.argument(_whole(prior.center)[:, 0])))
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:

@@ -6,11 +6,13 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from mpi4py import MPI
 from scipy.special import ndtri
 
 from ..errors import Array, InputError, whole_number
 from ..linalg.accuracy import accuracy
 from ..linalg.blocks import Block, Operator, Space, slices
+from ..linalg.groups import ALONE
 from ..linalg.random import Key
 from ..progress import Progress
 from .distribution import Distribution, Draws
@@ -124,20 +126,27 @@ class Prior(GaussianMeasure):
         return self.white_noise(key, numbers)
 
     def estimate_variances(self, colour: Operator, rtol: float | None = None) -> Array:
-        """The mean squares of K `colour`(noise): unbiased, never negative, and good to `variance_error`."""
-        count, sums = int(np.ceil(2 / self.variance_error**2)), np.zeros(self.space.local_size)
-        groups = self.space.groups
-        with (
-            accuracy(rtol or self.variance_error / 50),
-            Progress(groups.world_of(self.space.comm), "Variance", self.space.size > 50_000) as report,
-        ):
+        """The mean squares of K `colour`(noise): unbiased, never negative, and good to `variance_error`.
+
+        A solve's error goes with the largest variance. So without `rtol`, the first draws are accurate, and show
+        how rough the others may be beside the smallest.
+        """
+        comm, error = self.space.comm, self.variance_error
+        count, sums = int(np.ceil(2 / error**2)), np.zeros(self.space.local_size)
+        groups = self.space.groups if self.space.groups.are_together else ALONE
+        with Progress(groups.world_of(comm), "Variance", self.space.size > 50_000) as report:
             for part in slices(count, 16 * groups.count):
                 numbers = range(count)[part]
-                with groups.apart():
-                    shifts = self.root(
-                        colour(self.cheap_noise(Key(0, (5,)), numbers[groups.portion(len(numbers))]))
+                with accuracy(rtol or 1e-10), groups.apart():
+                    noise = self.cheap_noise(Key(0, (5,)), numbers[groups.portion(len(numbers))])
+                    shifts = self.root(colour(noise)).array
+                sums += groups.summed(np.einsum("ij,ij->i", shifts, shifts))
+                if rtol is None:
+                    least, most = (
+                        comm.allreduce(sums.min(initial=np.inf), MPI.MIN),
+                        comm.allreduce(sums.max(initial=0), MPI.MAX),
                     )
-                sums += groups.summed(np.einsum("ij,ij->i", shifts.array, shifts.array))
+                    rtol = float(np.clip(error * np.sqrt(least / most), 1e-10, error / 50))
                 report.count(part.stop, count, "draws")
         return sums / count
 

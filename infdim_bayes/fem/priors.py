@@ -61,7 +61,7 @@ class _SquaredInversePrior(Prior):
         self._solver = Solver(self._stiffness, family)
         self._solver.factor()
         self._solver.require_regular()
-        self.variance_error = 0.0 if self._solver.has_sandwich() else wanted
+        self.variance_error = wanted if self._solver.is_large else 0.0
 
     def mass(self, whitened: Block) -> Block:
         return self._mass @ whitened

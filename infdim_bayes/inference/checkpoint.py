@@ -1,6 +1,5 @@
 """Writing an algorithm's state at intervals and on SIGTERM, and resuming from it. docs/restart.md has the format."""
 
-import hashlib
 import json
 import logging
 import os
@@ -13,19 +12,17 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from ..core.posterior import Posterior
-from ..errors import InputError, SolveError, finite_array
-from ..linalg.blocks import Block
-from ..linalg.random import Key
+from ..errors import InputError, finite_array
 from ..linalg.storage import Rows, flush_folder, write_durably, write_rows
 from ..locks import locked
 from ..parallel import everywhere, on_root, together
+from .fingerprint import fingerprint, first_difference
 from .packing import Packer, unpack
 
 logger = logging.getLogger("infdim_bayes")
@@ -50,8 +47,6 @@ class Checkpoint:
 
 type Destination = Checkpoint | str | os.PathLike[str] | None
 type State = dict[str, Any]
-type Snapshot = Callable[[], tuple[State, Block, float]]
-"""Gives a state, and a point with its w Phi, by which a later run tells whether it has the same model."""
 
 
 class Journal:
@@ -79,6 +74,7 @@ class Journal:
             self._folder, self._every = Path(checkpoint.folder).expanduser().absolute(), checkpoint.every
             self._manifest = self._folder / f"{name}.json"
             self._require_shared_folder()
+            self._problem = fingerprint(posterior)
 
     def _require_shared_folder(self) -> None:
         def mark() -> Path:
@@ -107,7 +103,7 @@ class Journal:
             if self._is_ending:
                 signal.raise_signal(signal.SIGTERM)
 
-    def offer(self, snapshot: Snapshot, *, is_last: bool = False) -> None:
+    def offer(self, snapshot: Callable[[], State], *, is_last: bool = False) -> None:
         """At a place from which the run can resume: write, if it is time. After SIGTERM, end the process."""
         if not self.is_on:
             return
@@ -115,7 +111,7 @@ class Journal:
         if everywhere(self._comm, not is_due):
             return
         try:
-            self._write(*snapshot())
+            self._write(snapshot())
         except InputError as error:
             if self._comm.rank == 0:
                 logger.warning(
@@ -134,10 +130,10 @@ class Journal:
             yield
             self._comm.Barrier()
 
-    def _write(self, state: State, point: Block, misfit: float) -> None:
+    def _write(self, state: State) -> None:
         """The new state is complete before the manifest names it, and the old one stays until then."""
         comm, space, packer = self._comm, self._posterior.prior.space, Packer(self._known)
-        tree = packer.pack({"state": state, "point": point, "misfit": misfit})
+        tree = packer.pack(state)
         manifest = {
             OWNER: FORMAT,
             "settings": self._settings,
@@ -189,22 +185,6 @@ class Journal:
             raise InputError(f"{self._manifest} has the format {version}, which needs a later infdim_bayes")
         return manifest
 
-    @cached_property
-    def _problem(self) -> dict[str, Any]:
-        """What tells problems apart, on any number of ranks. Its floats agree to rounding, and the rest exactly."""
-        prior, values = self._posterior.prior, self._posterior.likelihood.values
-        probe = prior.white_noise(Key(0, (6,)), range(1))
-        mesh = prior.space.comm.allreduce(int(prior.space.labels.sum())) % 2**64
-        data = None if values is None else hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest()
-        shift = prior.root(probe)
-        return {
-            "mesh": [prior.space.size, mesh],
-            "data": [self._posterior.forward.size, data],
-            "prior covariance": prior.norm(prior.root_transpose(probe))
-            + float(np.abs(probe.pair(shift)).sum()),
-            "prior mean": probe.pair(prior.center).item(),
-        }
-
     def resume(self, *types: type) -> State | None:
         """The last state, if there is one. `types` are the dataclasses that it may hold."""
         if not self.is_on:
@@ -212,44 +192,27 @@ class Journal:
         with self._locked():
             if (manifest := on_root(self._comm, self._read_manifest)) is None:
                 return None
-            problem = self._problem
             with together(self._comm):
                 try:
-                    self._require_same(manifest["settings"], self._settings)
-                    self._require_same(manifest["problem"], problem)
-                    folder, space = self._folder / Path(manifest["folder"]).name, self._posterior.prior.space
-                    with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
-                        rows = Rows(folder, manifest["pieces"], space)
-                        whole = unpack(manifest["tree"], space, rows, arrays, self._known, types)
+                    if (difference := self._difference(manifest)) is None:
+                        return self._read(manifest, types)
                 except (OSError, EOFError, ValueError, TypeError, LookupError, zipfile.BadZipFile) as error:
-                    if isinstance(error, _Mismatch):
-                        raise
                     raise InputError(
                         f"the checkpoint {self._manifest} is damaged ({error}); delete it to start afresh"
                     ) from None
-        name = "model or noise"
-        self._require_same({name: whole["misfit"]}, {name: self._misfit(whole["point"])})
-        return whole["state"]
-
-    def _misfit(self, point: Block) -> float:
-        posterior, prior = self._posterior, self._posterior.prior
-        try:
-            with posterior.forward.at(prior.center + prior.root(point)) as here:
-                return posterior.weight * posterior.likelihood.misfit(here.value)
-        except SolveError:
-            return np.inf
-
-    def _require_same(self, stored: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-        for name, value in ours.items():
-            theirs = stored[name]
-            slack = 1e-9 * (name == "model or noise")
-            if not (np.isclose(theirs, value, 1e-6, slack) if isinstance(value, float) else theirs == value):
-                values = f" ({theirs}, not {value})" if name in self._settings else ""
-                raise _Mismatch(
-                    f"the checkpoint {self._manifest} is from a run with another {name}{values}. "
+                raise InputError(
+                    f"the checkpoint {self._manifest} is from a run with another {difference}. "
                     "Give each problem its own folder, or delete this one to start afresh"
                 )
 
+    def _difference(self, manifest: dict[str, Any]) -> str | None:
+        if name := first_difference(manifest["settings"], self._settings):
+            return f"{name} ({manifest['settings'][name]}, not {self._settings[name]})"
+        return first_difference(manifest["problem"], self._problem)
 
-class _Mismatch(InputError):
-    pass
+    def _read(self, manifest: dict[str, Any], types: tuple[type, ...]) -> State:
+        folder, space = self._folder / Path(manifest["folder"]).name, self._posterior.prior.space
+        with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
+            return unpack(
+                manifest["tree"], space, Rows(folder, manifest["pieces"], space), arrays, self._known, types
+            )

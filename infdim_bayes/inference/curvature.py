@@ -103,7 +103,7 @@ def misfit_spectrum(
 
     def keep(**now: Any) -> None:
         now |= {"whitened": here.whitened, "groups": groups}
-        log.offer(lambda: (now, prior.mass(here.whitened), here.misfit), is_last="spectrum" in now)
+        log.offer(lambda: now, is_last="spectrum" in now)
 
     def proceed(krylov: Krylov, unresolved: float) -> bool:
         nonlocal largest

@@ -7,7 +7,7 @@ import numpy as np
 from ..core.distribution import Empirical, Moments
 from ..core.low_rank import Approximation, LowRank
 from ..core.posterior import Posterior, require_posterior
-from ..errors import Array, InputError, whole_number
+from ..errors import Array, whole_number
 from ..linalg.blocks import Block
 from ..linalg.random import Key
 from ..parallel import require_same
@@ -72,10 +72,6 @@ def sample(
     journal = Journal(checkpoint, "chains", posterior, settings | {"record": names})
     if state := journal.resume(*STORED):
         run = state["run"]
-        if run.done > draws:
-            raise InputError(
-                f"the checkpoint has {run.done} draws in each chain already, and not just {draws}"
-            )
     else:
         if keep_every is None:
             keep_every = min(int(np.ceil(draws * chains * posterior.prior.center.nbytes / KEPT_BYTES)), draws)

@@ -75,6 +75,7 @@ def search(
                 newton.run(max_iterations, report, journal)
         except SolveError as error:
             newton.here.close()
+            journal.offer(newton.snapshot, is_last=True)
             result = newton.result(converged=False)
             raise ConvergenceError(
                 f"the MAP point was not found: {error}. After {result.iterations} Newton steps the cost is "
@@ -100,9 +101,8 @@ class _Newton:
         self.rtol, self.distance = rtol, 100 * np.sqrt(rtol)
         self.target = min(rtol * self.reference, self.distance)
 
-    def _snapshot(self) -> tuple[State, Block, float]:
-        state = {name: getattr(self, name) for name in self.STORED} | {"whitened": self.here.whitened}
-        return state, self.prior.mass(self.here.whitened), self.here.misfit
+    def snapshot(self) -> State:
+        return {name: getattr(self, name) for name in self.STORED} | {"whitened": self.here.whitened}
 
     def _begin(self, start: Any) -> None:
         space = self.prior.space
@@ -145,7 +145,9 @@ class _Newton:
         if old.prior.space.size >= new.prior.space.size or old.forward.size != new.forward.size:
             return False
         with suppress(SolveError):
-            return bool(np.isclose(new.weight * new.likelihood.misfit(earlier.prediction), earlier.misfit, 1e-12, 0))
+            return bool(
+                np.isclose(new.weight * new.likelihood.misfit(earlier.prediction), earlier.misfit, 1e-12, 0)
+            )
         return False
 
     def _balanced_share(self) -> float:
@@ -167,8 +169,8 @@ class _Newton:
             if not self._step():
                 break
             self._show(report)
-            journal.offer(self._snapshot)
-        journal.offer(self._snapshot, is_last=True)
+            journal.offer(self.snapshot)
+        journal.offer(self.snapshot, is_last=True)
 
     def _step(self) -> bool:
         """Take one step. False means that the point is the minimiser as far as rounding can tell."""

@@ -60,9 +60,7 @@ def smc(
     annealing = state["annealing"]
 
     def pause() -> None:
-        cloud, is_last = annealing.cloud, len(state["draws"]) == sweeps
-        sound = int(np.argmin(cloud.misfits))
-        journal.offer(lambda: (state, cloud.points[sound], cloud.misfits[sound]), is_last=is_last)
+        journal.offer(lambda: state, is_last=len(state["draws"]) == sweeps)
 
     with journal, Progress(posterior.comm, "SMC", progress) as report:
         annealing.run(report, pause)

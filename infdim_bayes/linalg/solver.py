@@ -12,7 +12,7 @@ from mpi4py import MPI
 from petsc4py import PETSc
 
 from ..errors import Array, InputError, SolveError
-from ..parallel import everywhere, total
+from ..parallel import everywhere, together, total
 from .accuracy import demand
 from .blocks import Block, slices
 from .ksp import FACTORIZATIONS, Ksp, Multigrid
@@ -167,24 +167,27 @@ class Solver:
         self.family.analysis = self.family.analysis or Analysis(self.matrix)
         return self.family.analysis
 
-    def _is_large(self) -> bool:
+    @property
+    def is_large(self) -> bool:
+        """Whether the matrix is not to be factored. That does not depend on the ranks."""
         rows, kind = self.matrix.rows, self.family.kind
         return kind == "iterative" or (
             kind == "auto" and rows.size > LARGEST_DIRECT.get(rows.nodal_dimension, np.inf)
         )
 
-    def has_sandwich(self) -> bool:
-        """Whether `sandwich_diagonal` is affordable."""
-        return not self._is_large() and self._analysis().is_usable
-
     def sandwich_diagonal(self, mass: SparseMatrix) -> Array:
-        """This rank's rows of diag(A^-1 M A^-1), for symmetric positive definite A."""
-        factors = self.backend
-        if not (isinstance(factors, Factors) and factors.symmetric):
-            factors = Factors(self._analysis(), symmetric=True)
-            if not factors.factor(self.matrix):
-                raise self._singular("it is not positive definite")
-        return factors.sandwich_diagonal(mass)
+        """This rank's rows of diag(A^-1 M A^-1), for symmetric positive definite A that is not large."""
+        if isinstance(self.backend, Factors) and self.backend.symmetric:
+            return self.backend.sandwich_diagonal(mass)
+        if self._analysis().is_usable:
+            return _sandwich(self._analysis(), self.matrix, mass)
+        # The matrix is spread over so many ranks that the rows between them are most of the work.
+        stiffness, whole, shares = self.matrix.on_first_rank(), mass.on_first_rank(), None
+        with together(self._comm):
+            if stiffness and whole:
+                diagonal = _sandwich(Analysis(stiffness), stiffness, whole)
+                shares = np.split(diagonal, self.matrix.mat.getOwnershipRanges()[1:-1])
+        return self._comm.scatter(shares)
 
     def _methods(self) -> dict[str, Callable[[], Backend]]:
         """Those to try, in order."""
@@ -202,7 +205,7 @@ class Solver:
             everywhere(self._comm, (diagonal > 0).all()),
             self.matrix.rows.nodal_dimension,
         )
-        if is_free and self._is_large():
+        if is_free and self.is_large:
             if dimension and (is_positive or any(each.startswith("multigrid") for each in family.proven)):
                 methods[f"multigrid in {'CG' if family.is_definite else 'GMRES'}"] = partial(
                     Multigrid, self._name, given, is_definite=family.is_definite, dimension=dimension
@@ -321,3 +324,10 @@ class Solver:
         return SolveError(
             f"{self._name} is singular, or its solver does not solve it: {symptom}. {self.family.hint}"
         )
+
+
+def _sandwich(analysis: Analysis, stiffness: SparseMatrix, mass: SparseMatrix) -> Array:
+    factors = Factors(analysis, symmetric=True)
+    if not factors.factor(stiffness):
+        raise SolveError("the prior's operator is not positive definite")
+    return factors.sandwich_diagonal(mass)

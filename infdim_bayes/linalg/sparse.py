@@ -10,6 +10,7 @@ from petsc4py import PETSc
 
 from ..errors import Array
 from .blocks import Block, Space
+from .spaces import ArraySpace
 
 _homes: list[MPI.Comm] = []
 
@@ -80,6 +81,12 @@ class SparseMatrix:
     def diagonal(self) -> Array:
         self.mat.getDiagonal(self._left)
         return self._left.array_r.copy()
+
+    def on_first_rank(self) -> "SparseMatrix | None":
+        """A copy of a square matrix, whole, which the other ranks do not get."""
+        size = self.rows.size if self.rows.comm.rank == 0 else 0
+        (mat,) = self.mat.createSubMatrices([PETSc.IS().createStride(size, 0, 1, comm=PETSc.COMM_SELF)])
+        return SparseMatrix(mat, ArraySpace((size,)), ArraySpace((size,))) if size else None
 
     def owned_rows(self) -> scipy.sparse.csr_array:
         """A copy of this rank's rows, with global column indices."""

@@ -82,9 +82,9 @@ class Run:
                 {name: np.hstack([each[name] for each in tables]) for name in first} for first in tables[:1]
             ]
 
-    def _snapshot(self) -> tuple[State, Block, float]:
+    def _snapshot(self) -> State:
         self._compact()
-        return {"run": self}, self.cloud.points[0], self.cloud.misfits[0]
+        return {"run": self}
 
     def fork(self) -> "Run":
         """A copy that goes on without changing this one. The warm-up is over."""
