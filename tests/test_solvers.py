@@ -16,9 +16,11 @@ from petsc4py import PETSc
 from problems import darcy2d, darcy3d, darcy_model
 
 import infdim_bayes as ib
-from infdim_bayes.linalg import multifrontal, solver
+from infdim_bayes.linalg import family, multifrontal
 from infdim_bayes.linalg.blocks import Block, Space
-from infdim_bayes.linalg.solver import Family, Solver
+from infdim_bayes.linalg.family import Family
+from infdim_bayes.linalg.sandwich import sandwich_diagonal
+from infdim_bayes.linalg.solver import Solver
 from infdim_bayes.linalg.sparse import SparseMatrix, home_comm
 
 
@@ -68,7 +70,7 @@ def test_any_pattern(comm, seed, size, entries, width):
     assert factored.method == "multifrontal Cholesky"
     space.assert_solves(factored, definite, width)
     inverse, mass = np.linalg.inv(definite), noise + noise.T
-    diagonal = factored.sandwich_diagonal(space.matrix(pattern, mass))
+    diagonal = sandwich_diagonal(factored, space.matrix(pattern, mass))
     assert_allclose(diagonal, (inverse @ mass @ inverse).diagonal()[space.mine], atol=1e-11)
     factored = space.factored(definite + (noise - noise.T) / 4, pattern)
     assert factored.method.startswith("multifrontal")
@@ -92,13 +94,13 @@ def test_what_it_cannot_do_goes_to_mumps(comm, kind, monkeypatch):
     space.assert_solves(factored, dense, 2)
     if kind == "wide separator":
         assert_allclose(
-            factored.sandwich_diagonal(factored.matrix), np.linalg.inv(dense).diagonal()[space.mine]
+            sandwich_diagonal(factored, factored.matrix), np.linalg.inv(dense).diagonal()[space.mine]
         )
 
 
 @pytest.fixture
 def all_are_large(monkeypatch, caplog):
-    monkeypatch.setattr(solver, "LARGEST_DIRECT", {2: 0, 3: 0})
+    monkeypatch.setattr(family, "LARGEST_DIRECT", {2: 0, 3: 0})
     caplog.set_level(logging.INFO, "infdim_bayes")
 
 

@@ -13,8 +13,8 @@ from scipy.sparse.linalg import LinearOperator
 
 from ..errors import Array, InputError, SolveError, finite_array, positive_number
 from ..linalg.blocks import Block, Space
+from ..linalg.family import Counts
 from ..linalg.groups import common, groups_of
-from ..linalg.solver import Counts
 from ..linalg.spaces import ArraySpace, ProductSpace, widest
 from ..parallel import global_numbers
 from .gaussian import Prior

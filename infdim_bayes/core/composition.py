@@ -12,8 +12,8 @@ import numpy as np
 
 from ..errors import Array, InputError, SolveError
 from ..linalg.blocks import Block, Space
+from ..linalg.family import Counts
 from ..linalg.groups import Groups, common
-from ..linalg.solver import Counts
 from ..linalg.spaces import ProductSpace, widest
 from .gaussian import Prior
 from .model import DataOperator, Forward, Linearization, Model, Pullback

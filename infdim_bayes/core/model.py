@@ -8,8 +8,8 @@ from mpi4py import MPI
 
 from ..errors import Array
 from ..linalg.blocks import Block, Space
+from ..linalg.family import Counts
 from ..linalg.groups import ALONE, Groups
-from ..linalg.solver import Counts
 from .gaussian import Prior
 
 type DataOperator = Callable[[Array], Array]

@@ -7,7 +7,7 @@ from ..core.composition import SpacedModel
 from ..core.model import DataOperator, Linearization, Pullback
 from ..errors import Array, InputError
 from ..linalg.blocks import Block
-from ..linalg.solver import Counts
+from ..linalg.family import Counts
 from ..linalg.spaces import ProductSpace
 from .fields import FieldSpace
 from .points import PointReadings

@@ -12,8 +12,9 @@ from petsc4py import PETSc
 
 from ..errors import Array, InputError, SolveError
 from ..linalg.blocks import Block
+from ..linalg.family import Counts, Family, Kind
 from ..linalg.options import Options
-from ..linalg.solver import Counts, Family, Kind, Solver
+from ..linalg.solver import Solver
 from ..linalg.sparse import SparseMatrix
 from ..parallel import total
 from .forms import MatrixForm, Variable, VectorForm, hessians, is_affine, slopes

@@ -9,9 +9,9 @@ from dolfinx import fem
 
 from ..core.composition import SpacedModel
 from ..errors import InputError, positive_number, whole_number
+from ..linalg.family import Counts, Kind
 from ..linalg.groups import Groups
 from ..linalg.options import collect_options
-from ..linalg.solver import Counts, Kind
 from .clock import Clock
 from .equation import Equation
 from .fields import FieldSpace, require_on_mesh

@@ -12,9 +12,11 @@ from mpi4py import MPI
 from ..core.gaussian import Prior
 from ..errors import Array, InputError, positive_number
 from ..linalg.blocks import Block
+from ..linalg.family import Family, Kind
 from ..linalg.options import collect_options
 from ..linalg.random import Key
-from ..linalg.solver import Family, Kind, Solver
+from ..linalg.sandwich import sandwich_diagonal
+from ..linalg.solver import Solver
 from .cells import Cells
 from .coefficients import anisotropy_coefficient, scalar_coefficient
 from .fields import FieldSpace
@@ -61,7 +63,7 @@ class _SquaredInversePrior(Prior):
         self._solver = Solver(self._stiffness, family)
         self._solver.factor()
         self._solver.require_regular()
-        self.variance_error = wanted if self._solver.is_large else 0.0
+        self.variance_error = wanted if family.is_large(space) else 0.0
 
     def mass(self, whitened: Block) -> Block:
         return self._mass @ whitened
@@ -94,7 +96,7 @@ class _SquaredInversePrior(Prior):
     def _compute_variances(self, rtol: float | None = None) -> Array:
         if self.variance_error:
             return self.estimate_variances(lambda noise: noise, rtol)
-        return self._solver.sandwich_diagonal(self._mass)
+        return sandwich_diagonal(self._solver, self._mass)
 
 
 class EllipticPrior(_SquaredInversePrior):

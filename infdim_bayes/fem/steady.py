@@ -11,7 +11,7 @@ from dolfinx import fem
 from ..core.model import Linearization
 from ..errors import Array
 from ..linalg.blocks import Block, slices
-from ..linalg.solver import Kind
+from ..linalg.family import Kind
 from ..parallel import total
 from .nodal import Dirichlet
 from .pde import MEMORY, PDEModel

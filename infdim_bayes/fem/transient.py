@@ -13,7 +13,7 @@ from ..core.distribution import Draws
 from ..core.model import Linearization
 from ..errors import Array, whole_number
 from ..linalg.blocks import Block, slices
-from ..linalg.solver import Counts, Kind
+from ..linalg.family import Counts, Kind
 from .clock import Clock
 from .equation import Equation
 from .forms import Variable

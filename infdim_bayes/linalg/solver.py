@@ -1,71 +1,29 @@
-"""Linear solvers that choose a method from the matrix, work on blocks, and never fail in silence."""
+"""Linear solvers that work on blocks, and never fail in silence."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakSet
 
 import numpy as np
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from ..errors import Array, InputError, SolveError
-from ..parallel import everywhere, together, total
+from ..errors import Array, SolveError
+from ..parallel import everywhere, total
 from .accuracy import demand
 from .blocks import Block, slices
-from .ksp import FACTORIZATIONS, Ksp, Multigrid
-from .multifrontal import Analysis, Factors
-from .options import Options
+from .family import Backend, Family
+from .ksp import Ksp, Multigrid
+from .multifrontal import Factors
 from .random import Key
 from .sparse import SparseMatrix
 
 logger = logging.getLogger("infdim_bayes")
 
-type Kind = Literal["auto", "direct", "iterative"]
-type Backend = Factors | Ksp
-
-LARGEST_DIRECT = {2: 4_000_000, 3: 250_000}
-"""The unknowns, by the mesh's dimension, beyond which the factors would take several gigabytes."""
 MOST_STAYING = 128
 """In one process. MUMPS takes five communicators for each factorisation, and MPICH has about 2000."""
 _staying: "WeakSet[Solver]" = WeakSet()
-
-
-@dataclass
-class Counts:
-    """The work that a model has done. `solves` counts one for each right-hand side."""
-
-    evaluations: int = 0
-    factorizations: int = 0
-    solves: int = 0
-
-
-@dataclass
-class Family:
-    """The settings of solvers for matrices with one pattern, and what any of them has found out about it.
-
-    Args:
-        name: What messages call the matrix.
-        options: The user's PETSc options, without a prefix. One that names a method prevails over `kind`.
-        hint: Advice for the message about a singular matrix.
-        is_definite: Whether the matrix is known to be symmetric positive definite.
-    """
-
-    name: str
-    options: Options
-    kind: Kind = "auto"
-    hint: str = ""
-    is_definite: bool = False
-    counts: Counts = field(default_factory=Counts)
-    analysis: Analysis | None = None
-    proven: set[str] = field(default_factory=set)
-    refuted: set[str] = field(default_factory=set)  # having failed where another worked, and never worked
-
-    def __post_init__(self) -> None:
-        if self.kind not in ("auto", "direct", "iterative"):
-            raise InputError(f"solver must be 'auto', 'direct' or 'iterative', not {self.kind!r}")
 
 
 class Solver:
@@ -111,7 +69,10 @@ class Solver:
         self._twin, self._unverified = None, {False, True}
         self._norm = self.matrix.mat.norm(PETSc.NormType.INFINITY)
         self.family.counts.factorizations += 1
-        methods, failed = self._methods(), set[str]()
+        diagonal = self.matrix.diagonal()
+        self._symmetric = self._is_symmetric(diagonal)
+        is_positive = everywhere(self._comm, (diagonal > 0).all())
+        methods, failed = self.family.methods(self.matrix, self._symmetric, is_positive), set[str]()
         for method, make in methods.items():
             if method in self.family.refuted and len(methods) > 1:
                 continue
@@ -123,8 +84,6 @@ class Solver:
                 self.family.proven.add(method)
                 self.family.refuted |= failed - self.family.proven
                 return
-            if method in self.family.proven and method.startswith("multigrid"):
-                break  # it suits this operator, so the matrix is extreme; a factorisation may not fit
             failed.add(method)
         raise self._singular("its factorisation failed")
 
@@ -162,76 +121,6 @@ class Solver:
     def typical_terms(self, solution: Block) -> Block:
         """About the size of the terms in each row of a product, before they cancel."""
         return self.matrix @ (solution * self._probe[:, None])
-
-    def _analysis(self) -> Analysis:
-        self.family.analysis = self.family.analysis or Analysis(self.matrix)
-        return self.family.analysis
-
-    @property
-    def is_large(self) -> bool:
-        """Whether the matrix is not to be factored. That does not depend on the ranks."""
-        rows, kind = self.matrix.rows, self.family.kind
-        return kind == "iterative" or (
-            kind == "auto" and rows.size > LARGEST_DIRECT.get(rows.nodal_dimension, np.inf)
-        )
-
-    def sandwich_diagonal(self, mass: SparseMatrix) -> Array:
-        """This rank's rows of diag(A^-1 M A^-1), for symmetric positive definite A that is not large."""
-        if isinstance(self.backend, Factors) and self.backend.symmetric:
-            return self.backend.sandwich_diagonal(mass)
-        if self._analysis().is_usable:
-            return _sandwich(self._analysis(), self.matrix, mass)
-        # The matrix is spread over so many ranks that the rows between them are most of the work.
-        stiffness, whole, shares = self.matrix.on_first_rank(), mass.on_first_rank(), None
-        with together(self._comm):
-            if stiffness and whole:
-                diagonal = _sandwich(Analysis(stiffness), stiffness, whole)
-                shares = np.split(diagonal, self.matrix.mat.getOwnershipRanges()[1:-1])
-        return self._comm.scatter(shares)
-
-    def _methods(self) -> dict[str, Callable[[], Backend]]:
-        """Those to try, in order."""
-        diagonal, family, given = self.matrix.diagonal(), self.family, self.family.options
-        self._symmetric = symmetric = self._is_symmetric(diagonal)
-        kind = given.get("pc_type")
-        if kind == "cholesky" and not symmetric:
-            raise InputError(f"petsc_options ask for Cholesky, but {self._name} is not symmetric; use lu")
-        if kind not in FACTORIZATIONS and (kind or given.get("ksp_type", "preonly") != "preonly"):
-            return {"the iteration in petsc_options": partial(Ksp, self._name, {"ksp_type": "gmres"}, given)}
-
-        methods: dict[str, Callable[[], Backend]] = {}
-        is_free = not (kind or "pc_factor_mat_solver_type" in given or "ksp_type" in given)
-        is_positive, dimension = (
-            everywhere(self._comm, (diagonal > 0).all()),
-            self.matrix.rows.nodal_dimension,
-        )
-        if is_free and self.is_large:
-            if dimension and (is_positive or any(each.startswith("multigrid") for each in family.proven)):
-                methods[f"multigrid in {'CG' if family.is_definite else 'GMRES'}"] = partial(
-                    Multigrid, self._name, given, is_definite=family.is_definite, dimension=dimension
-                )
-            if family.kind == "iterative":
-                if not methods:
-                    raise InputError(
-                        f"multigrid needs a continuous Lagrange space and a positive diagonal, which {self._name} "
-                        "does not have; use solver='direct', or give a preconditioner in petsc_options"
-                    )
-                return methods
-        if is_free and is_positive and not given:
-            methods[f"multifrontal {'Cholesky' if symmetric else 'LU'}"] = lambda: Factors(
-                self._analysis(), symmetric
-            )
-        package = given.get("pc_factor_mat_solver_type", "mumps")
-        kind = kind or ("cholesky" if symmetric and package in ("mumps", "cholmod") else "lu")
-        defaults = {"ksp_type": "preonly", "pc_type": kind, "pc_factor_mat_solver_type": package}
-        methods[f"{package}'s {kind}"] = partial(
-            Ksp, self._name, defaults | ({"mat_mumps_icntl_14": 50} if package == "mumps" else {}), given
-        )
-        if package == "mumps":  # per cent of working memory for pivoting
-            methods[f"mumps's {kind}, with more room"] = partial(
-                Ksp, self._name, defaults | {"mat_mumps_icntl_14": 1000}, given
-            )
-        return methods
 
     def _is_symmetric(self, diagonal: Array) -> bool:
         """Compare the matrix with its transpose on a random vector, row by row so that units cancel."""
@@ -324,10 +213,3 @@ class Solver:
         return SolveError(
             f"{self._name} is singular, or its solver does not solve it: {symptom}. {self.family.hint}"
         )
-
-
-def _sandwich(analysis: Analysis, stiffness: SparseMatrix, mass: SparseMatrix) -> Array:
-    factors = Factors(analysis, symmetric=True)
-    if not factors.factor(stiffness):
-        raise SolveError("the prior's operator is not positive definite")
-    return factors.sandwich_diagonal(mass)
