@@ -14,8 +14,6 @@ from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
 
-pytestmark = pytest.mark.three_ranks
-
 
 def problem(comm, kind):
     V = linear.square(comm, 3)
@@ -50,7 +48,9 @@ def problem(comm, kind):
     )
 
 
-@pytest.mark.parametrize("kind", ["7 sources", "columns", "stack"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param("7 sources", marks=pytest.mark.three_ranks), "columns", "stack"]
+)
 def test_the_same_laplace_approximation(comm, folder, kind):
     grouped, serial = (problem(each, kind) for each in (ib.groups(comm.size, comm), MPI.COMM_SELF))
     result, exact = (ib.laplace(each, hessian="full") for each in (grouped, serial))
@@ -89,6 +89,7 @@ def test_particles_of_a_black_box_that_fails(comm):
     assert result.failures == exact.failures > 0
 
 
+@pytest.mark.split
 def test_a_failure_in_one_group_is_raised_in_all(comm):
     ranks = ib.groups(comm.size, comm)
     models = [ib.CallableModel(lambda m, k=k: m * (np.nan if k == 2 else 1), comm=ranks) for k in range(3)]

@@ -178,7 +178,9 @@ def test_damaged_and_foreign_files(comm, folder, pattern, content, message):
     assert content is None or path.read_bytes() == content
 
 
-@ALGORITHMS
+@pytest.mark.parametrize(
+    "name", ["map", *(pytest.param(name, marks=pytest.mark.slow) for name in resumable.NAMES[1:])]
+)
 def test_a_full_disk_costs_neither_the_run_nor_the_last_checkpoint(
     comm, folder, monkeypatch, caplog, uninterrupted, name
 ):

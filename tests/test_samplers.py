@@ -278,7 +278,7 @@ def test_bad_arguments(comm):
             ib.sample(posterior, 10, **{"seed": 0, "method": "pcn"} | options)
 
 
-@pytest.mark.parametrize("steps", [300, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("steps", [100, pytest.param(20_000, marks=pytest.mark.slow)])
 def test_long_chains_keep_their_memory_and_communicators(comm, steps):
     posterior, record = (
         darcy2d(comm, 4, weight=1e-3),

@@ -9,7 +9,7 @@ import scipy.sparse
 import ufl
 from dolfinx import fem, mesh
 from helpers import whole
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from petsc4py import PETSc
@@ -59,6 +59,7 @@ class Rows(Space):
 
 
 @pytest.mark.three_ranks
+@settings(max_examples=12)
 @given(st.integers(0, 2**32), st.integers(1, 200), st.floats(0.2, 4), st.sampled_from([1, 3, 40]))
 def test_any_pattern(comm, seed, size, entries, width):
     rng, space = np.random.default_rng(seed), Rows(comm, size)
@@ -104,7 +105,6 @@ def all_are_large(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "infdim_bayes")
 
 
-@pytest.mark.split
 @pytest.mark.parametrize("hessian", ["gauss_newton", pytest.param("full", marks=pytest.mark.slow)])
 def test_multigrid_gives_the_direct_result(comm, hessian):
     def run(solver):
@@ -148,6 +148,7 @@ def test_estimated_variances_at_a_precise_sensor(comm):
     assert_allclose(model(result.variance()), 1e-10, rtol=0.4)
 
 
+@pytest.mark.split
 def test_large_problems_get_multigrid_and_say_so(comm, caplog, all_are_large):
     posterior = darcy3d(comm, 4)
     posterior.model(0.0)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.stats
 import small_problems
+from mpi4py import MPI
 from numpy.testing import assert_allclose
 from problems import darcy_model
 
@@ -88,10 +89,10 @@ def test_a_right_custom_likelihood_keeps_its_weight(law):
     assert ib.find_map(choice.posterior, start=choice).iterations == 0
 
 
-def test_the_chosen_weight_restores_coverage(comm):
+def test_the_chosen_weight_restores_coverage():
     """The truths are draws from the prior on a finer mesh. The intervals are those of the heads."""
     sensors, rng = ib.Points(np.random.default_rng(0).uniform(0.1, 0.9, (300, 2))), np.random.default_rng(1)
-    fine, model = (darcy_model(linear.square(comm, n).mesh, sensors) for n in (16, 8))
+    fine, model = (darcy_model(linear.square(MPI.COMM_SELF, n).mesh, sensors) for n in (16, 8))
     source, prior = (ib.MaternPrior(each.space.functions, std=0.5, length=0.8) for each in (fine, model))
     covered = {"stated": [], "chosen": []}
     for truth in source.sample(2, seed=0):
@@ -107,6 +108,13 @@ def test_the_chosen_weight_restores_coverage(comm):
             covered[name] += list(np.abs(heads.mean(axis=0) - fine(truth)) < 1.96 * heads.std(axis=0))
     assert np.mean(covered["stated"]) < 0.6
     assert np.mean(covered["chosen"]) >= 0.85
+
+
+def test_the_choice_does_not_depend_on_the_ranks(comm):
+    here, serial = (
+        ib.choose_weight(linear.on_a_mesh(each).posterior(), folds=3) for each in (comm, MPI.COMM_SELF)
+    )
+    assert_allclose(here.log_densities, serial.log_densities, rtol=1e-6)
 
 
 def test_data_without_noise_reach_the_limit():
