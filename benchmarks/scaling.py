@@ -35,7 +35,7 @@ def compare(title: str, script: str, *arguments: Any) -> None:
 
 
 for name in ("darcy2d", "darcy3d"):
-    job(1, "our_job.py", name, 2, "--solver", "iterative")  # compiles the forms and the kernels
+    job(1, "our_job.py", name, 8)  # compiles the forms
 if {"ranks", "groups"} & set(args.studies):
     print("| job | 1 rank, s | 2 ranks, s | times faster |\n|---|---:|---:|---:|")
 if "ranks" in args.studies:
