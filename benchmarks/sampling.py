@@ -20,7 +20,7 @@ parser.add_argument("--meshes", type=int, nargs="+", default=[16, 64])
 parser.add_argument("--draws", type=int, default=1000, help="in each of our 4 chains")
 parser.add_argument("--peer", help="starts hIPPYlib's Python, to run it on the first mesh")
 parser.add_argument("--peer-draws", type=int, default=12_000, help="at each step size")
-parser.add_argument("--steps", nargs="+", default=["0.15", "0.25", "0.4", "0.6"])
+parser.add_argument("--steps", nargs="+", default=["0.3", "0.5", "0.7", "0.9"])
 args = parser.parse_args()
 
 
