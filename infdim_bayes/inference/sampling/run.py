@@ -74,6 +74,8 @@ class Run:
         statistics |= {"failed": result.failed, "n_steps": result.steps}
         for tables, row in ((self.notes, tracer(self.cloud, physical)), (self.statistics, statistics)):
             tables.append({name: values[:, None] for name, values in row.items()})
+        if len(self.notes) > 256 + self.done // 16:  # a row on its own takes far more memory than its numbers
+            self._compact()
 
     def _compact(self) -> None:
         self.kept = [Block.join(self.kept)] if self.kept else []
