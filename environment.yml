@@ -9,10 +9,15 @@ dependencies:
   - petsc4py
   - mpich
   - mpi4py
-  - libblas=*=*openblas  # the solver may otherwise pick BLIS, with which CHOLMOD factors four times slower
+  - libblas=*=*openblas  # the solver may otherwise pick BLIS, whose small products are much slower
   - numpy
   - scipy
   - pandas
+  - openpyxl
+  - h5py=*=mpi_mpich_*
+  - meshio
+  - netcdf4
+  - jinja2
   - arviz=1
   - python-gmsh
   - matplotlib-base

@@ -113,7 +113,11 @@ class Solver:
             self._verify(*self._trial(), False)
 
     def _trial(self) -> tuple[Array, Array]:
-        load = (np.sqrt(np.abs(self.matrix.diagonal())) * (2.0 + np.tanh(self._probe)))[:, None]
+        """A solution and its load. Constraints, whose diagonal is zero, are loaded on the scale of their terms."""
+        diagonal = self.matrix.diagonal()
+        terms = self.matrix.multiply(self._scaled_probe(diagonal))[:, 0]
+        sizes = np.where(diagonal == 0, np.abs(terms), np.sqrt(np.abs(diagonal)))
+        load = (sizes * (2.0 + np.tanh(self._probe)))[:, None]
         solution = np.empty_like(load)
         self._solve_into(solution, load, False)
         return solution, load
@@ -122,11 +126,13 @@ class Solver:
         """About the size of the terms in each row of a product, before they cancel."""
         return self.matrix @ (solution * self._probe[:, None])
 
+    def _scaled_probe(self, diagonal: Array) -> Array:
+        with np.errstate(invalid="ignore"):
+            return (self._probe / np.where(diagonal == 0, 1.0, np.sqrt(np.abs(diagonal))))[:, None]
+
     def _is_symmetric(self, diagonal: Array) -> bool:
         """Compare the matrix with its transpose on a random vector, row by row so that units cancel."""
-        with np.errstate(invalid="ignore"):
-            root = np.sqrt(np.abs(diagonal))
-            x = (self._probe / np.where(root == 0, 1.0, root))[:, None]
+        root, x = np.sqrt(np.abs(diagonal)), self._scaled_probe(diagonal)
         forward, backward = (self.matrix.multiply(x, transpose=flag)[:, 0] for flag in (False, True))
         if not everywhere(self._comm, np.isfinite(self._norm) and np.isfinite(forward).all()):
             raise SolveError(f"{self._name} has entries that are not finite")
