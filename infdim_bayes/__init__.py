@@ -15,6 +15,7 @@ from .fem.fields import transfer
 from .fem.nodal import Dirichlet
 from .fem.parts import Regions, Scalars
 from .fem.priors import CellPrior, EllipticPrior, MaternPrior
+from .fem.probing import evaluate
 from .fem.sensors import Functionals, Points
 from .fem.sources import Load
 from .fem.steady import SteadyPDE
@@ -29,10 +30,15 @@ from .inference.mcmc import Chains, sample
 from .inference.newton import find_map
 from .inference.results import MapResult
 from .inference.smc import Particles, smc
+from .inference.stored import StoredFields
 from .inference.variational import VariationalApproximation, variational
 from .inference.weight import WeightChoice, WeightPath, choose_weight, weight_path
+from .io.domain import Domain
+from .io.export import export, tabulate
 from .io.gathering import drop_missing, observe_field
-from .io.meshes import Domain, read_mesh
+from .io.grids import from_grid
+from .io.loading import load
+from .io.meshes import read_mesh
 from .io.observations import Observations, read_observations
 from .io.plots import plot
 from .io.results import save
@@ -80,6 +86,7 @@ __all__ = [
     "SolveError",
     "Stack",
     "SteadyPDE",
+    "StoredFields",
     "StudentTNoise",
     "TransientPDE",
     "VariationalApproximation",
@@ -92,10 +99,14 @@ __all__ = [
     "discrete_update",
     "drop_missing",
     "entropy",
+    "evaluate",
+    "export",
     "find_map",
+    "from_grid",
     "groups",
     "kl_divergence",
     "laplace",
+    "load",
     "maximum_entropy",
     "objective",
     "observe_field",
@@ -105,6 +116,7 @@ __all__ = [
     "sample",
     "save",
     "smc",
+    "tabulate",
     "transfer",
     "variational",
     "weight_path",

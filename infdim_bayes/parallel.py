@@ -62,7 +62,7 @@ def require_same(comm: MPI.Comm, name: str, array: np.ndarray) -> None:
     """Refuse an array that differs between ranks: they would take different branches, and hang."""
     if comm.size > 1:
         first = comm.bcast(array)
-        if not comm.allreduce(np.array_equal(first, array), MPI.LAND):
+        if not everywhere(comm, np.array_equal(first, array)):
             raise InputError(f"{name} must be the same on every rank; seed any random numbers in them")
 
 

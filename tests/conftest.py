@@ -8,6 +8,8 @@ import pytest
 from hypothesis import settings
 from mpi4py import MPI
 
+from infdim_bayes.parallel import on_root
+
 WORLD = MPI.COMM_WORLD
 
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -52,3 +54,30 @@ def public_data():
     if not path.is_dir():
         pytest.skip("the public data are not in ../shared/data")
     return path
+
+
+@pytest.fixture
+def saved(comm, folder):
+    """Gives the file that Gmsh saves of the model that `build` makes."""
+    import gmsh
+    from mesh_files import gmsh_session
+
+    def save(build, version=4.1, binary=0, file="model.msh", **options):
+        with gmsh_session():
+            for name, value in {"MshFileVersion": version, "Binary": binary, **options}.items():
+                gmsh.option.setNumber(f"Mesh.{name}", value)
+            build()
+            gmsh.write(str(folder / file))
+        return folder / file
+
+    return lambda *arguments, **options: on_root(comm, lambda: save(*arguments, **options))
+
+
+@pytest.fixture
+def written(comm, folder):
+    def write(content, name="model.msh"):
+        data = content if isinstance(content, bytes) else content.encode()
+        on_root(comm, lambda: (folder / name).write_bytes(data))
+        return folder / name
+
+    return write

@@ -1,84 +1,16 @@
-import json
 import signal
-from contextlib import contextmanager
 
 import gmsh
 import numpy as np
 import pytest
-import ufl
 from dolfinx import fem, mesh
+from mesh_files import SIDES, assert_is_straight, box, count, gmsh_session, integral, owned
 from mpi4py import MPI
 
-from infdim_bayes.errors import InputError
-from infdim_bayes.io.meshes import MAX_BYTES, read_mesh
-from infdim_bayes.parallel import on_root
-
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+from infdim_bayes import InputError, read_mesh
+from infdim_bayes.io.formats.content import MAX_BYTES
 
 FORMATS = [(2.2, 0), (2.2, 1), (4.1, 0), (4.1, 1)]
-SIDES = [2.0, 3.0, 5.0]
-
-
-@contextmanager
-def gmsh_session():
-    gmsh.initialize(readConfigFiles=False, interruptible=False)
-    gmsh.option.setNumber("General.Terminal", 0)
-    try:
-        yield
-    finally:
-        gmsh.finalize()
-
-
-@pytest.fixture
-def saved(comm, folder):
-    """Gives the file that Gmsh saves of the model that `build` makes."""
-
-    def save(build, version=4.1, binary=0, **options):
-        with gmsh_session():
-            for name, value in {"MshFileVersion": version, "Binary": binary, **options}.items():
-                gmsh.option.setNumber(f"Mesh.{name}", value)
-            build()
-            gmsh.write(str(folder / "model.msh"))
-        return folder / "model.msh"
-
-    return lambda *arguments, **options: on_root(comm, lambda: save(*arguments, **options))
-
-
-@pytest.fixture
-def written(comm, folder):
-    def write(content, name="model.msh"):
-        data = content if isinstance(content, bytes) else content.encode()
-        on_root(comm, lambda: (folder / name).write_bytes(data))
-        return folder / name
-
-    return write
-
-
-def box(dim, *, order=1, tensor=False, groups=("cells", "facets")):
-    """A box of `SIDES` with overlapping groups: 1 is the side x = 0, 2 all sides, 3 and 4 all cells."""
-    occ, model = gmsh.model.occ, gmsh.model
-    if dim == 1:
-        occ.addLine(occ.addPoint(0, 0, 0), occ.addPoint(SIDES[0], 0, 0))
-    else:
-        (occ.addRectangle if dim == 2 else occ.addBox)(0, 0, 0, *SIDES[:dim])
-    occ.synchronize()
-    if "facets" in groups:
-        left = model.getEntitiesInBoundingBox(-0.1, -0.1, -0.1, 0.1, 9, 9, dim - 1)
-        model.addPhysicalGroup(dim - 1, [left[0][1]], 1, "left side")
-        model.addPhysicalGroup(dim - 1, [tag for _, tag in model.getEntities(dim - 1)], 2, "sides")
-    if "cells" in groups:
-        model.addPhysicalGroup(dim, [1], 3, "rock")
-        model.addPhysicalGroup(dim, [1], 4)
-    for _, curve in model.getEntities(1):
-        model.mesh.setTransfiniteCurve(curve, 3)
-    for _, surface in model.getEntities(2):
-        model.mesh.setTransfiniteSurface(surface)
-        if tensor:
-            model.mesh.setRecombine(2, surface)
-    if dim == 3:
-        model.mesh.setTransfiniteVolume(1)
-    model.mesh.generate(dim)
-    model.mesh.setOrder(order)
 
 
 def typed(nodes, elements):
@@ -91,22 +23,6 @@ def typed(nodes, elements):
 NODES = ["70 0 0 0", "5 1 0 0", "9 9 9 9", "1000000000000 1 1 0", "2 0 1 0"]  # node 9 is unused
 CELLS = ["2 2 1 0 70 5 1000000000000", "2 2 2 0 70 1000000000000 2"]  # one entity, two groups
 SQUARE = typed(NODES, ["1 2 7 0 1000000000000 70", *CELLS])
-
-
-def count(domain, dim):
-    return domain.mesh.topology.index_map(dim).size_global
-
-
-def integral(domain, kind, tag="everywhere"):
-    tags = domain.cell_tags if kind == "dx" else domain.facet_tags
-    measure = ufl.Measure(kind, domain.mesh, subdomain_id=tag, subdomain_data=tags)
-    return domain.mesh.comm.allreduce(fem.assemble_scalar(fem.form(1 * measure(degree=6))))
-
-
-def owned(domain, dim, tag):
-    tags = domain.cell_tags if dim == domain.cell_tags.dim else domain.facet_tags
-    entities = tags.find(tag)
-    return entities[entities < domain.mesh.topology.index_map(dim).size_local]
 
 
 def assert_is_box(domain, dim):
@@ -146,17 +62,29 @@ def test_measures_and_dofs_see_overlapping_groups(comm, saved):
 @pytest.mark.parametrize("order", [1, 2, 3])
 @pytest.mark.parametrize(("dim", "tensor"), [(1, False), (2, False), (2, True), (3, False), (3, True)])
 def test_nodes_of_every_cell_type_are_in_order(comm, saved, dim, tensor, order):
-    path = saved(lambda: box(dim, order=order, tensor=tensor))
-    if (dim, tensor, order) == (3, True, 3):
-        with pytest.raises(InputError, match="hexahedra of order 3"):
-            read_mesh(path, comm)
-        return
-    domain = read_mesh(path, comm)
+    domain = read_mesh(saved(lambda: box(dim, order=order, tensor=tensor)), comm)
     assert_is_box(domain, dim)
-    reference = domain.mesh.ufl_domain().ufl_coordinate_element().basix_element.points
-    affine = np.column_stack([reference, np.ones(len(reference))])
-    for nodes in domain.mesh.geometry.x[domain.mesh.geometry.dofmaps[0]]:
-        assert affine @ np.linalg.lstsq(affine, nodes)[0] == pytest.approx(nodes, abs=1e-8)
+    assert_is_straight(domain)
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_serendipity_cells_keep_their_curved_shape(comm, saved, dim):
+    def bend(x):
+        return x + 0.05 * np.roll(x, 1, axis=-1) ** 2 * (np.arange(3) < dim)
+
+    def build():
+        box(dim, order=2, tensor=True)
+        for node, x in zip(
+            gmsh.model.mesh.getNodes()[0], gmsh.model.mesh.getNodes()[1].reshape(-1, 3), strict=True
+        ):
+            gmsh.model.mesh.setNode(node, bend(x), [])
+
+    domains = [read_mesh(saved(build, SecondOrderIncomplete=flag), comm) for flag in (1, 0)]
+    assert domains[0].mesh.geometry.index_map().size_global == 5**dim
+    found, complete = (
+        np.unique(np.vstack(comm.allgather(d.mesh.geometry.x)).round(9), axis=0) for d in domains
+    )
+    assert found == pytest.approx(complete)
 
 
 @pytest.mark.parametrize("binary", [0, 1])
@@ -186,7 +114,9 @@ def test_no_groups(comm, saved, version):
 
 
 @pytest.mark.split
-@pytest.mark.parametrize("content", [SQUARE, "\ufeff" + SQUARE.replace("\n", " \r\n").rstrip()])
+@pytest.mark.parametrize(
+    "content", [SQUARE, "\ufeff" + SQUARE.replace("\n", " \r\n").rstrip(), SQUARE.replace("\n", "\r")]
+)
 def test_typed_file(comm, written, content):
     domain = read_mesh(written(content), comm)
     assert (count(domain, 0), count(domain, 2), domain.mesh.geometry.dim) == (4, 2, 2)
@@ -249,7 +179,6 @@ BAD = {
     "no cells": typed(NODES, []),
     "mixed cell types.*quadrilateral.*triangle": typed(NODES, [*CELLS, "3 0 70 5 9 2"]),
     "pyramid cells": typed(NODES, ["7 0 70 5 1000000000000 2 9"]),
-    "SecondOrderIncomplete": typed(NODES, ["16 0 1 2 3 4 5 6 7 8"]),
     "node 3, which is not defined": typed(NODES, ["2 0 70 5 3"]),
     "node 5 is defined twice": typed([*NODES, "5 0 0 0"], CELLS),
     "degenerate": typed(NODES, ["2 0 70 5 5"]),
@@ -279,7 +208,7 @@ def test_bad_paths(comm, folder, written):
         folder / "no.msh": "no such",
         folder: "folder",
         huge: "limit",
-        written("<", "a.xdmf"): "only Gmsh",
+        written("<", "a.stl"): "the formats are Gmsh",
     }
     for path, cause in causes.items():
         with pytest.raises(InputError, match=f"{path.name}: .*{cause}"):
@@ -313,34 +242,3 @@ def test_callers_session_and_signals_are_left_alone(tmp_path):
         assert count(read_mesh(tmp_path / "square.msh", MPI.COMM_SELF), 2) == 2
         assert (gmsh.model.list(), gmsh.model.getCurrent(), gmsh.model.getEntities()) == before
     assert signal.getsignal(signal.SIGINT) is handler
-
-
-def straight_measure(domain, dim, entities):
-    """The total measure of flat edges, triangles or tetrahedra."""
-    domain.mesh.topology.create_connectivity(dim, domain.mesh.topology.dim)
-    corners = domain.mesh.geometry.x[mesh.entities_to_geometry(domain.mesh, dim, entities)]
-    edges = corners[:, 1:] - corners[:, :1]
-    return domain.mesh.comm.allreduce(np.sqrt(np.linalg.det(edges @ edges.mT)).sum()) / [1, 1, 2, 6][dim]
-
-
-def test_public_meshes(comm, public_data):
-    expectations = json.loads((public_data / "meshes" / "expected.json").read_text())
-    for path in sorted((public_data / "meshes").glob("*.msh")):
-        expected = expectations[path.name]
-        if len(expected["cells"]) > 1:
-            with pytest.raises(InputError, match="mixed cell types"):
-                read_mesh(path, comm)
-            continue
-        domain, dim = read_mesh(path, comm), expected["dim"]
-        assert (domain.mesh.geometry.dim, count(domain, dim)) == (dim, *expected["cells"].values())
-        assert count(domain, 0) == expected["vertices"]
-        assert domain.mesh.geometry.index_map().size_global == expected["nodes"]
-        assert integral(domain, "dx") == pytest.approx(expected["measure"], rel=1e-8)
-        for group in expected["tags"]:
-            if group["name"]:
-                assert domain.physical_groups[group["name"]] == (group["dim"], group["tag"])
-            if group["dim"] >= dim - 1:
-                entities = owned(domain, group["dim"], group["tag"])
-                assert comm.allreduce(len(entities)) == group["count"]
-                if group["dim"] == 1 or "quad" not in expected["cells"]:
-                    assert straight_measure(domain, group["dim"], entities) == pytest.approx(group["measure"])

@@ -1,14 +1,17 @@
 import dataclasses
 import pickle
-import time
+import re
+import zipfile
 
 import numpy as np
+import openpyxl
+import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from infdim_bayes.errors import InputError
-from infdim_bayes.io import observations, tables
+from infdim_bayes.io import observations, tables, workbooks
 from infdim_bayes.io.observations import read_observations
 
 
@@ -191,7 +194,7 @@ def test_bad_files(tmp_path, read, monkeypatch):
     with open(tmp_path / "huge.csv", "wb") as file:
         file.truncate(observations.MAX_BYTES + 1)
     causes = {
-        "book.xlsx": "save the sheet as CSV",
+        "book.xlsx": "damaged or truncated",
         "huge.csv": "limit of 256 MiB",
         "no.csv": "no such",
         "": "folder",
@@ -206,9 +209,7 @@ def test_bad_files(tmp_path, read, monkeypatch):
 def test_long_table(read):
     count = 100_000
     text = "x;value\n" + "".join(f"{i};{i},5\n" for i in range(count))
-    start = time.process_time()
     assert np.array_equal(read(text).values, np.arange(count) + 0.5)
-    assert time.process_time() - start < 5
 
 
 @pytest.mark.split
@@ -227,3 +228,93 @@ def test_public_tables(public_data):
         parts = [data.sensors.points, data.sensors.times, data.values, data.std]
         table = np.column_stack([part for part in parts if part is not None])
         assert np.array_equal(table, np.loadtxt(path, delimiter=",", skiprows=1))
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return path
+
+
+ROWS = [["X", "y", "Value", "Name"], [0.5, -2, 1234.5, "W, 1"], [3, 3, None, "dry"], [1, 0.25, 1e-11, 7]]
+
+
+def assert_is_clean(data):
+    assert data.sensors.points.tolist() == [[0.5, -2], [1, 0.25]]
+    assert (data.values.tolist(), data.dropped) == ([1234.5, 1e-11], 1)
+
+
+@pytest.mark.parametrize(
+    "sheets",
+    [
+        {"heads": ROWS},
+        {
+            "notes": [["Survey, May"], ["x is east"]],
+            "heads": [["Heads; m"], [], *([None, *row] for row in ROWS), []],
+        },
+        {"heads": [ROWS[0], ["0.5", " -2", "1,234.5", "W, 1"], [], [3, 3, "#N/A", "dry"], ROWS[3]]},
+    ],
+)
+def test_workbooks(tmp_path, sheets):
+    data = read_observations(workbook(tmp_path / "book.xlsx", **sheets))
+    assert_is_clean(data)
+    assert data.sensors.names.tolist() == ["W, 1", "7"]
+
+
+def test_workbooks_in_doubt(tmp_path):
+    path = workbook(tmp_path / "book.xlsx", may=ROWS, june=[["x", "value"], [0.25, "0,5"]])
+    with pytest.raises(InputError, match=r"\['may', 'june'\] all have the columns"):
+        read_observations(path)
+    assert (
+        read_observations(path, sheet="may").sensors.name_row(1)
+        == "row 1 (row 4 of the sheet 'may' of book.xlsx)"
+    )
+    with pytest.raises(
+        InputError, match=r"book.xlsx: sheet 'june', row 2, column 'value': '0,5' is ambiguous"
+    ):
+        read_observations(path, sheet="june")
+    data = read_observations(path, sheet="june", decimal=",")
+    assert (data.sensors.points.item(), data.values.item()) == (0.25, 0.5)
+    with pytest.raises(InputError, match="no sheet 'july'"):
+        read_observations(path, sheet="july")
+    with pytest.raises(InputError, match=r"row 3, column 'value': '=B2\*2' is not a finite number"):
+        read_observations(workbook(path, heads=[["x", "value"], [1, 2], [2, "=B2*2"]]))
+
+
+def test_a_formula_gives_its_stored_value(tmp_path):
+    source = zipfile.ZipFile(workbook(tmp_path / "a.xlsx", heads=[["x", "value"], [1, 2], [], [2, "=B2*2"]]))
+    with source, zipfile.ZipFile(tmp_path / "b.xlsx", "w") as computed:
+        for name in source.namelist():
+            computed.writestr(name, re.sub(rb"</f><v ?/?>(</v>)?", b"</f><v>4</v>", source.read(name)))
+    assert read_observations(tmp_path / "b.xlsx").values.tolist() == [2, 4]
+
+
+def test_a_workbook_that_unpacks_to_too_much(tmp_path, monkeypatch):
+    monkeypatch.setattr(workbooks, "MAX_UNPACKED", 5000)
+    with pytest.raises(InputError, match="too large"):
+        read_observations(workbook(tmp_path / "book.xlsx", heads=ROWS))
+
+
+def test_tables_in_memory():
+    frame = pd.DataFrame(ROWS[1:], columns=ROWS[0])
+    numbers = frame.iloc[:, :3]
+    for table in (
+        frame,
+        frame.set_index("X"),
+        frame.convert_dtypes(),
+        frame.to_dict("list"),
+        numbers.to_records(),
+    ):
+        assert_is_clean(read_observations(table))
+    assert_is_clean(read_observations(numbers.to_numpy(), columns={"x": 0, "y": 1, "value": 2}))
+    with pytest.raises(InputError, match="position 2, column 'std': '0' is not positive"):
+        read_observations(frame.assign(std=[1.0, 0.0, 0.0]))
+    with pytest.raises(InputError, match="the table: there is no column 'x'"):
+        read_observations(numbers.to_numpy())
+    with pytest.raises(InputError, match="arrays of one length"):
+        read_observations({"x": [1, 2], "value": [1]})

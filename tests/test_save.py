@@ -1,11 +1,15 @@
 import json
+import resource
 import xml.etree.ElementTree as ET
+from html.parser import HTMLParser
 
 import matplotlib.image
 import numpy as np
+import pandas as pd
 import pytest
 from dolfinx import fem, mesh
 from helpers import at_vertices
+from linear import square
 from mpi4py import MPI
 from numpy.testing import assert_allclose
 from problems import darcy2d
@@ -13,7 +17,7 @@ from problems import darcy2d
 import infdim_bayes as ib
 import meshes
 from infdim_bayes.io import figure
-from infdim_bayes.io.surfaces import patches
+from infdim_bayes.io.meanings import MEANINGS
 
 
 def arrays(path):
@@ -66,18 +70,6 @@ def test_any_mesh(comm, folder, make_mesh, element):
     assert max(piece["std"].max(initial=0) for piece in pieces(folder)) == pytest.approx(2)
 
 
-@pytest.mark.parametrize("cell", [mesh.CellType.tetrahedron, mesh.CellType.hexahedron])
-@pytest.mark.parametrize("n", [2, 3])
-def test_a_slice_covers_the_section_once(cell, n):
-    field = fem.Function(
-        fem.functionspace(mesh.create_unit_cube(MPI.COMM_SELF, n, n, n, cell), ("Lagrange", 1))
-    )
-    field.interpolate(lambda x: x[0] + 2 * x[1] + 4 * x[2])
-    points, values, _ = patches(field)
-    assert_allclose(np.abs(np.linalg.det(points[:, 1:] - points[:, :1])).sum() / 2, 1.0)
-    assert_allclose(values, points @ [1, 2] + 2)
-
-
 def test_a_second_save_replaces_the_first_and_nothing_else(comm, folder):
     posterior = darcy2d(comm, 4, weight=0.01)
     ib.save(folder, posterior.prior)
@@ -85,6 +77,7 @@ def test_a_second_save_replaces_the_first_and_nothing_else(comm, folder):
         (folder / "notes.txt").write_text("mine")
         ib.save(folder, ib.find_map(darcy2d(MPI.COMM_SELF, 4, weight=0.01)))
         written = {"fields.pvd", "fields000000.pvtu", "fields_p0_000000.vtu", "overview.png", "summary.json"}
+        written |= {"result.h5", "report.html", "fit.csv"}
         assert set(contents(folder)) == {"notes.txt", *written}
         assert "map" in pieces(folder)[0]
 
@@ -97,13 +90,71 @@ def test_a_failed_save_leaves_the_earlier_one(comm, folder, monkeypatch):
     def full_disk(*_):
         raise OSError("No space left on device")
 
-    monkeypatch.setattr(figure, "overview", full_disk)
+    monkeypatch.setattr(figure, "png", full_disk)
     with pytest.raises(ib.InputError, match="No space left"):
         ib.save(folder, darcy2d(comm, 3).prior)
     assert contents(folder) == before
 
 
-@pytest.mark.parametrize("name", ["summary.json", "overview.png"])
+def test_a_full_disk_leaves_the_earlier_save(comm, folder):
+    prior = darcy2d(comm, 8).prior
+    ib.save(folder, prior)
+    before, limits = contents(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for size in (0, 3000, len(before["result.h5"]) - 100):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+        try:
+            with pytest.raises(ib.InputError, match="nothing was saved"):
+                ib.save(folder, prior)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        assert contents(folder) == before
+    assert ib.load(folder, prior) is prior
+
+
+class Page(HTMLParser):
+    def __init__(self, folder):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed((folder / "report.html").read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [value for name, value in attributes if name in ("src", "href")]
+
+    def handle_data(self, text):
+        self.text += text
+
+
+def test_the_report_explains_and_keeps_names_as_text(comm, folder):
+    space, evil = square(comm), "<script>alert($x^{)</script>"
+    sensors = ib.Points([[0.2, 0.3], [0.7, 0.6], [0.5, 0.5]], names=["<script>", "=1+1", "a;@b"])
+    model = ib.DirectModel(parameter={evil: space}, observe=sensors)
+    prior = {evil: ib.MaternPrior(space, std=0.1, length=0.5)}
+    posterior = ib.Posterior(prior, model, ib.GaussianNoise([5, -5, 0], std=0.1))
+    result = ib.laplace(posterior)
+    verdict = ib.assess(result, posterior, seed=3, particles=8, draws=8, searches=1).verdict
+    ib.save(folder, result, title="<b>Heads</b>", numbers={"<i>": "<img src=x>"})
+    page = Page(folder)
+    assert page.tags.isdisjoint(["script", "b", "i", "link"])
+    assert len(page.links) == 6 and all(link.startswith("data:image/png;base64,") for link in page.links)
+    for text in (
+        evil,
+        "=1+1",
+        "<b>Heads</b>",
+        "<img src=x>",
+        verdict,
+        "Not within the noise",
+        "std=0.1",
+        "seed 3",
+    ):
+        assert text in page.text
+    assert all(MEANINGS[name][1] in page.text for name in result.summary())
+    fit = pd.read_csv(folder / "fit.csv")
+    assert fit["name"].tolist() == ["<script>", "'=1+1", "a;'@b"]
+    assert_allclose(fit["residual"], (fit["measured"] - model(result.mean)) / 0.1, atol=1e-9)
+
+
+@pytest.mark.parametrize("name", ["summary.json", "result.h5"])
 def test_other_peoples_files_are_not_overwritten(comm, folder, name):
     if comm.rank == 0:
         (folder / name).write_text('{"files": ["overview.png"]}')

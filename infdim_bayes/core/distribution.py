@@ -15,23 +15,23 @@ class Draws(Sequence[Any]):
     """Draws, or other fields, held in one array. Indexing makes a field, so all ranks must do it together."""
 
     def __init__(self, block: Block, name: str = "draw") -> None:
-        self._block, self._name = block, name
+        self.block, self._name = block, name
 
     @property
     def array(self) -> Array:
         """This rank's owned values, with one row for each draw."""
-        return self._block.array.T
+        return self.block.array.T
 
     def __len__(self) -> int:
-        return self._block.width
+        return self.block.width
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
-            return Draws(self._block[index], self._name)
-        return self._block.space.wrap(self.array[index], self._name)
+            return Draws(self.block[index], self._name)
+        return self.block.space.wrap(self.array[index], self._name)
 
     def __repr__(self) -> str:
-        return f"Draws({len(self)} in {self._block.space})"
+        return f"Draws({len(self)} in {self.block.space})"
 
 
 class Distribution(ABC):
@@ -41,8 +41,11 @@ class Distribution(ABC):
     mean: Any
 
     @abstractmethod
-    def _variance(self) -> Array:
-        """This rank's rows, as for `_quantile`."""
+    def _mean(self) -> Array:
+        """This rank's rows, as for `_variance` and `_quantile`."""
+
+    @abstractmethod
+    def _variance(self) -> Array: ...
 
     @abstractmethod
     def _quantile(self, probability: float) -> Array: ...
@@ -86,17 +89,24 @@ class Empirical(Distribution):
     """The `moments` are those of all draws. `draws` are those that were kept, and their `weights` sum to 1."""
 
     def __init__(self, moments: Moments, kept: Block, weights: Array) -> None:
-        self.space, self._moments = kept.space, moments
-        self.mean = self.space.wrap(moments.mean.array[:, 0], "mean")
+        self.space, self.moments = kept.space, moments
+        self.mean = self.space.wrap(self._mean(), "mean")
         self.draws = Draws(kept)
         self.weights = weights / weights.sum()
 
+    def _mean(self) -> Array:
+        return self.moments.mean.array[:, 0]
+
     def _variance(self) -> Array:
-        return self._moments.squares.array[:, 0] / self._moments.weight
+        return self.moments.squares.array[:, 0] / self.moments.weight
 
     def _quantile(self, probability: float) -> Array:
-        if not len(self.draws):
-            raise InputError("a quantile needs draws, and none were kept")
-        if not self.space.local_size:
-            return np.empty(0)
-        return np.quantile(self.draws.array, probability, axis=0, weights=self.weights, method="inverted_cdf")
+        return quantile_of(self.draws, self.weights, probability)
+
+
+def quantile_of(draws: Draws, weights: Array, probability: float) -> Array:
+    if not len(draws):
+        raise InputError("a quantile needs draws, and none were kept")
+    if not draws.array.size:
+        return np.empty(0)
+    return np.quantile(draws.array, probability, axis=0, weights=weights, method="inverted_cdf")

@@ -2,7 +2,10 @@
 
 import copy
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
+from numbers import Real
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -32,10 +35,10 @@ class GaussianMeasure(Distribution):
         self.space: Space = center.space
         self.center = center
         self.transform = transform
-        self.mean = self._wrap_mean()
+        self.mean = self.space.wrap(self._mean(), "mean")
 
-    def _wrap_mean(self) -> Any:
-        return self.space.wrap(self._moments()[0] if self.transform else self.center.array[:, 0], "mean")
+    def _mean(self) -> Array:
+        return self._moments()[0] if self.transform else self.center.array[:, 0]
 
     def _moments(self) -> tuple[Array, Array]:
         moments = self.center.array[:, 0], self.variances
@@ -85,7 +88,7 @@ class GaussianMeasure(Distribution):
         """The Gaussian of x itself, such as the logarithm of a positive parameter."""
         plain = copy.copy(self)
         plain.transform = None
-        plain.mean = plain._wrap_mean()
+        plain.mean = self.space.wrap(plain._mean(), "mean")
         return plain
 
 
@@ -95,6 +98,14 @@ class Prior(GaussianMeasure):
     Inference works in the whitened coordinate z, with x = center + K M z. There the prior's cost is z'Mz / 2,
     and neither the precision nor the inverse of M is needed.
     """
+
+    arguments: Mapping[str, Any] = MappingProxyType({})
+    """Those that describe it to people."""
+
+    def __repr__(self) -> str:
+        return (
+            f"{type(self).__name__}({', '.join(f'{name}={_brief(v)}' for name, v in self.arguments.items())})"
+        )
 
     @abstractmethod
     def mass(self, whitened: Block) -> Block:
@@ -160,3 +171,15 @@ class Prior(GaussianMeasure):
 
     def fluctuations(self, key: Key, numbers: range) -> Block:
         return self.root(self.white_noise(key, numbers))
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, np.ndarray) and not value.ndim:
+        value = value.item()
+    if isinstance(value, Real):
+        return f"{float(value):.6g}"
+    if isinstance(value, Prior | str) or value is None:
+        return repr(value)
+    if isinstance(value, list | tuple | np.ndarray):
+        return f"[{', '.join([*map(_brief, value[:3]), *['...'] * (len(value) > 3)])}]"
+    return "<field>"

@@ -6,6 +6,7 @@ are taken against the prior, so they stay finite as the mesh is refined, and non
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -108,10 +109,15 @@ class LowRank:
 
 
 class Approximation(GaussianMeasure):
-    """A `LowRank` Gaussian, as users see it."""
+    """A `LowRank` Gaussian, as users see it. Its `variances` may be given, where they are known."""
 
-    def __init__(self, gaussian: LowRank) -> None:
+    assessment: Any = None
+    """The last that `assess` made of it against its own posterior."""
+
+    def __init__(self, gaussian: LowRank, variances: Array | None = None) -> None:
         self.gaussian = gaussian
+        if variances is not None:
+            self.variances = variances
         prior = gaussian.prior
         self.variance_error = prior.variance_error
         super().__init__(prior.center + prior.root(gaussian.point), prior.transform)

@@ -22,7 +22,7 @@ type Curvature = Literal["full", "gauss_newton", "search"]
 """The last is Gauss-Newton with the form that the likelihood offers for finding the minimum."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Posterior:
     """The measure with density exp(-weight Phi) / Z against the prior. A weight of 1 is Bayes' theorem."""
 
@@ -30,7 +30,7 @@ class Posterior:
     model: Model
     likelihood: Likelihood
     weight: float = field(default=1.0, kw_only=True)
-    forward: Forward = field(init=False, repr=False)
+    forward: Forward = field(init=False)
 
     def __post_init__(self) -> None:
         if isinstance(self.prior, Mapping):
@@ -53,6 +53,10 @@ class Posterior:
                 raise InputError(f"the model predicts {size} data, but the likelihood has {len(values)}")
             require_same(self.comm, "the measured values", values)
             require_same(self.comm, "the noise", self.likelihood.residuals(np.ones(size)))
+
+    def __repr__(self) -> str:
+        model, likelihood = type(self.model).__name__, type(self.likelihood).__name__
+        return f"Posterior({self.prior}, {model}, {likelihood} of {self.forward.size} data, weight={self.weight:g})"
 
     @property
     def comm(self) -> MPI.Comm:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from ..errors import Array, InputError, finite_array
 from ..linalg.blocks import Block
 from ..linalg.random import Key
 from ..linalg.spaces import ArraySpace, ProductSpace
+from ..parallel import everywhere
 from .covariance import correlation_of
 from .gaussian import Prior
 from .transforms import Exponential, Logistic, Piecewise, Quantiles, Transform
@@ -25,7 +25,7 @@ class Gaussian(Prior):
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
         center, given = finite_array("mean", mean), finite_array("covariance", covariance)
-        size = center.size
+        size, self.arguments = center.size, {"mean": center, "covariance": given}
         if not size:
             raise InputError("mean is empty")
         self._root: Array | None = None  # of the correlation
@@ -116,6 +116,7 @@ class Positive(_Transformed):
 
     def __init__(self, prior: Prior) -> None:
         super().__init__(_plain(prior), Exponential())
+        self.arguments = {"prior": prior}
 
 
 class Bounded(_Transformed):
@@ -124,9 +125,10 @@ class Bounded(_Transformed):
     def __init__(self, prior: Prior, lower: Any, upper: Any) -> None:
         space = _plain(prior).space
         low, high = space.unwrap(lower, "lower").array, space.unwrap(upper, "upper").array
-        if not space.comm.allreduce(bool((low < high).all()), MPI.LAND):
+        if not everywhere(space.comm, (low < high).all()):
             raise InputError("lower must be below upper everywhere")
         super().__init__(prior, Logistic(low, high))
+        self.arguments = {"prior": prior, "lower": lower, "upper": upper}
 
 
 class Independent(_Transformed):
@@ -155,7 +157,7 @@ class JointPrior(Prior):
         for name, part in parts.items():
             if not isinstance(part, Prior):
                 raise InputError(f"the part {name!r} needs a prior, not a {type(part).__name__}")
-        self.parts = dict(parts)
+        self.parts = self.arguments = dict(parts)
         self.variance_error = min(
             (part.variance_error for part in parts.values() if part.variance_error), default=0.0
         )

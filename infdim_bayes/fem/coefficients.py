@@ -9,6 +9,7 @@ from dolfinx import fem
 from mpi4py import MPI
 
 from ..errors import Array, InputError, finite_array
+from ..parallel import everywhere
 from .cells import Cells
 from .fields import FieldSpace, require_on_mesh
 from .jit import compiled
@@ -36,7 +37,7 @@ def anisotropy_coefficient(space: FieldSpace, value: Any) -> Any:
         space, "anisotropy", np.eye(dim) if value is None else value, (dim, dim)
     )
     symmetric = np.abs(samples - samples.mT).max(initial=0.0) <= 1e-10 * np.abs(samples).max(initial=0.0)
-    if not space.comm.allreduce(bool(symmetric and (np.linalg.eigvalsh(samples) > 0).all()), MPI.LAND):
+    if not everywhere(space.comm, symmetric and (np.linalg.eigvalsh(samples) > 0).all()):
         raise InputError("anisotropy must be symmetric and positive definite everywhere")
     return coefficient
 
@@ -62,6 +63,6 @@ def _coefficient(space: FieldSpace, name: str, value: Any, shape: tuple[int, ...
     points, _ = basix.make_quadrature(cells.type, 4)
     expression = compiled(mesh.comm, fem.Expression, value, points, mesh.comm)
     samples = expression.eval(mesh, np.arange(cells.count, dtype=np.int32)).reshape(-1, *shape)
-    if not space.comm.allreduce(bool(np.isfinite(samples).all()), MPI.LAND):
+    if not everywhere(space.comm, np.isfinite(samples).all()):
         raise InputError(f"{name} has values that are not finite")
     return value, samples

@@ -16,7 +16,7 @@ from ..linalg.family import Counts, Family, Kind
 from ..linalg.options import Options
 from ..linalg.solver import Solver
 from ..linalg.sparse import SparseMatrix
-from ..parallel import total
+from ..parallel import everywhere, total
 from .forms import MatrixForm, Variable, VectorForm, hessians, is_affine, slopes
 from .newton import Newton
 
@@ -129,7 +129,7 @@ class Equation:
         matrix = self.operator.assemble(inverse.solver.matrix)
         if self.is_linear and not self._is_regular:
             is_negative = bool((matrix.diagonal()[self._free] < 0).all())
-            if self._space.comm.allreduce(is_negative, MPI.LAND):
+            if everywhere(self._space.comm, is_negative):
                 self._sign.value = -self._sign.value
                 self.operator.assemble(matrix)
         if self.is_driven:

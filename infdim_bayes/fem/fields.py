@@ -208,11 +208,11 @@ class FieldSpace(Space):
         """A constant field, or else this rank's values, with or without the ghosts."""
         with together(self.comm):
             array = finite_array(name, value)
-        if self.comm.allreduce(array.shape in ((), tuple(self.functions.value_shape)), MPI.LAND):
+        if everywhere(self.comm, array.shape in ((), tuple(self.functions.value_shape))):
             if not self.comm.allreduce(bool(array.any()), MPI.LOR):
                 return np.zeros(self.local_size)
             return self._from_function(lambda x: array.reshape(-1, 1).repeat(x.shape[1], axis=1), name)
-        if not self.comm.allreduce(array.shape in ((self.local_size,), self.scratch.array.shape), MPI.LAND):
+        if not everywhere(self.comm, array.shape in ((self.local_size,), self.scratch.array.shape)):
             raise InputError(f"{name} must be a number, a function of x, or a Function in {self}")
         return array[: self.local_size]
 

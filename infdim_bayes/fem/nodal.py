@@ -7,9 +7,9 @@ import basix
 import numpy as np
 import ufl
 from dolfinx import fem, mesh
-from mpi4py import MPI
 
 from ..errors import InputError, finite_array
+from ..parallel import everywhere
 from .evaluation import leaves, value_size
 from .fields import require_on_mesh
 from .forms import Variable, fix_quadrature
@@ -39,7 +39,7 @@ class Dirichlet:
         domain.topology.create_connectivity(dim, dim + 1)
         owned = self.facets[self.facets < domain.topology.index_map(dim).size_local]
         is_outer = np.isin(owned, mesh.exterior_facet_indices(domain.topology))
-        if not domain.comm.allreduce(len(owned)) or not domain.comm.allreduce(bool(is_outer.all()), MPI.LAND):
+        if not domain.comm.allreduce(len(owned)) or not everywhere(domain.comm, is_outer.all()):
             raise InputError("Dirichlet needs facets, not unknowns: at least one, and all on the boundary")
         ds = ufl.Measure("ds", domain, 1, subdomain_data=mesh.meshtags(domain, dim, self.facets, 1))
         value = call(self.value, "a Dirichlet value", *arguments)

@@ -45,7 +45,7 @@ class WhiteNoise:
         return noise
 
     def signs(self, key: Key, numbers: range) -> Block:
-        """The same from random signs in place of normal numbers, which is some thirty times faster."""
+        """The same from random signs in place of normal numbers, which are much cheaper to draw."""
         noise, run = self._space.zeros(len(numbers), dual=True), library(Path(__file__).with_name("signs.c"))
         cells, nodes, components = self._labels.shape
         roots, scales = np.ascontiguousarray(self._roots), np.broadcast_to(self._scales.ravel(), cells).copy()

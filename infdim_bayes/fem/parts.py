@@ -9,12 +9,11 @@ import numpy as np
 import scipy.sparse
 import ufl
 from dolfinx import fem, mesh
-from mpi4py import MPI
 
 from ..errors import InputError, whole_number
 from ..linalg.blocks import Block, Space
-from ..linalg.spaces import ArraySpace, ProductSpace, widest
-from ..parallel import total
+from ..linalg.spaces import ArraySpace, ProductSpace, joined, split, widest
+from ..parallel import everywhere, total
 from .fields import FieldSpace
 from .forms import Variable
 from .locate import bounding_boxes
@@ -130,7 +129,7 @@ def _regions(regions: Regions, domain: mesh.Mesh, name: str) -> Part:
     is_whole = tags.topology is domain.topology._cpp_object and np.array_equal(
         tags.indices[owned], np.arange(fields.local_size)
     )
-    if not fields.comm.allreduce(is_whole, MPI.LAND):
+    if not everywhere(fields.comm, is_whole):
         raise InputError(f"the Regions of {name} need exactly one tag on every cell of the state's mesh")
     entries = np.empty(fields.local_size, dtype=int)
     entries[fields.functions.dofmap.list[tags.indices[owned], 0]] = np.searchsorted(
@@ -174,7 +173,7 @@ class Parameter:
     def lift(self, block: Block) -> dict[Variable, Block]:
         """The fields of primal vectors."""
         block.expect(self.space, dual=False)
-        blocks = self.space.split(block) if isinstance(self.space, ProductSpace) else {"": block}
+        blocks = split(block)
         return {part.variable: part.lift(blocks[name]) for name, part in self._parts.items()}
 
     def zero_duals(self, width: int) -> dict[Variable, Block]:
@@ -182,4 +181,4 @@ class Parameter:
 
     def lift_transpose(self, duals: Mapping[Variable, Block]) -> Block:
         blocks = {name: part.lift_transpose(duals[part.variable]) for name, part in self._parts.items()}
-        return self.space.join(blocks) if isinstance(self.space, ProductSpace) else blocks[""]
+        return joined(self.space, blocks)

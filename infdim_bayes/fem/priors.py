@@ -93,7 +93,10 @@ class _SquaredInversePrior(Prior):
     def _noise(self) -> WhiteNoise:
         return WhiteNoise(self._fields, self._degree)
 
-    def _compute_variances(self, rtol: float | None = None) -> Array:
+    def _compute_variances(self) -> Array:
+        return self._diagonal(None)
+
+    def _diagonal(self, rtol: float | None) -> Array:
         if self.variance_error:
             return self.estimate_variances(lambda noise: noise, rtol)
         return sandwich_diagonal(self._solver, self._mass)
@@ -129,6 +132,13 @@ class EllipticPrior(_SquaredInversePrior):
         petsc_options: Mapping[str, Any] | None = None,
     ) -> None:
         fields = _lagrange(space)
+        self.arguments = {
+            "gamma": gamma,
+            "delta": delta,
+            "anisotropy": anisotropy,
+            "robin": robin,
+            "mean": mean,
+        }
         gamma = scalar_coefficient(fields, "gamma", gamma)
         delta = scalar_coefficient(fields, "delta", delta, may_vanish=True)
         if robin is None:
@@ -176,6 +186,7 @@ class MaternPrior(_SquaredInversePrior):
         petsc_options: Mapping[str, Any] | None = None,
     ) -> None:
         fields = _lagrange(space)
+        self.arguments = {"std": std, "length": length, "anisotropy": anisotropy, "mean": mean}
         self._std = _positive_std(fields, std)
         dim = space.mesh.topology.dim
         kappa = np.sqrt(8 * (2 - dim / 2)) / scalar_coefficient(fields, "length", length)
@@ -191,10 +202,10 @@ class MaternPrior(_SquaredInversePrior):
             variance_error=variance_error,
             petsc_options=petsc_options,
         )
-        variances = super()._compute_variances(rtol=1e-9)  # they define this prior, on any number of ranks
+        variances = self._diagonal(rtol=1e-9)  # they define this prior, on any number of ranks
         self._scale = (self._std / np.sqrt(variances))[:, None]
 
-    def _compute_variances(self, rtol: float | None = None) -> Array:
+    def _compute_variances(self) -> Array:
         return self._std**2
 
 
@@ -215,7 +226,7 @@ class CellPrior(Prior):
             raise InputError(f'CellPrior needs the space ("DG", 0), not {fields}')
         super().__init__(fields.unwrap(mean, "mean"))
         fields.require_alike()
-        self._std = _positive_std(fields, std)[:, None]
+        self._std, self.arguments = _positive_std(fields, std)[:, None], {"std": std, "mean": mean}
 
     def mass(self, whitened: Block) -> Block:
         return Block(self.space, whitened.expect(self.space, dual=False), dual=True)

@@ -14,12 +14,22 @@ class Sensors:
     """Rows of readings. Every array has one entry for each row, and is the same on every rank."""
 
     def __init__(
-        self, count: int, times: ArrayLike | None, sources: ArrayLike | None, name_row: Callable[[int], str]
+        self,
+        count: int,
+        times: ArrayLike | None,
+        sources: ArrayLike | None,
+        names: ArrayLike | None,
+        name_row: Callable[[int], str],
     ) -> None:
         self._count = count
         self.name_row = name_row
         self.times = self._column("times", times)
         self.sources = self._indices("sources", sources)
+        self.names = None
+        if names is not None:
+            if np.shape(names) not in ((), (count,)):
+                raise InputError(f"names has shape {np.shape(names)}, but there are {count} sensors")
+            self.names = np.broadcast_to(np.frompyfunc(str, 1, 1)(np.asarray(names, dtype=object)), count)
 
     def __len__(self) -> int:
         return self._count
@@ -66,6 +76,7 @@ class Points(Sensors):
         components: Which component of a vector or mixed state each row reads, counting from 0 through
             the flattened value.
         sources: Which source each reading belongs to, counting from 0.
+        names: What reports and tables call each row, such as its well.
         directions: Vectors. Each row then reads the gradient times its vector, and not the value.
         snap: Sensors up to this far outside the mesh read at the nearest point of it.
         name_row: Gives the words by which messages name a row, such as its line in a file.
@@ -78,6 +89,7 @@ class Points(Sensors):
         times: ArrayLike | None = None,
         components: ArrayLike | None = None,
         sources: ArrayLike | None = None,
+        names: ArrayLike | None = None,
         directions: ArrayLike | None = None,
         snap: float = 0.0,
         name_row: Callable[[int], str] = row_name,
@@ -89,7 +101,7 @@ class Points(Sensors):
                 "points must have at least one row, of 1, 2 or 3 coordinates, "
                 f"but has shape {coordinates.shape}"
             )
-        super().__init__(len(self.points), times, sources, name_row)
+        super().__init__(len(self.points), times, sources, names, name_row)
         self.components = self._indices("components", components)
         self.snap = float(finite_array("snap", snap))
         self.directions = None
@@ -114,6 +126,7 @@ class Functionals(Sensors):
         *,
         times: ArrayLike | None = None,
         sources: ArrayLike | None = None,
+        names: ArrayLike | None = None,
     ) -> None:
         if callable(functionals):
             functionals = [functionals] * max(np.size(times), np.size(sources))  # type: ignore[arg-type]
@@ -121,5 +134,5 @@ class Functionals(Sensors):
             raise InputError(
                 "Functionals takes a list of functions of (u, m), each of which gives a UFL form"
             )
-        super().__init__(len(functionals), times, sources, row_name)
+        super().__init__(len(functionals), times, sources, names, row_name)
         self.functionals = np.fromiter(functionals, dtype=object)

@@ -1,6 +1,6 @@
 """J = KL(nu || prior) + w E[Phi] for a Gaussian nu, and how far that is above its minimum, -log Z."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from ..progress import Progress
 from .divergence import relative_to
 from .laplace import LaplaceApproximation
 from .modes import SEARCHES, Mode, Modes, find_modes
-from .results import describe
+from .results import Result, describe
 from .sampling.annealing import Annealing
 from .sampling.cloud import Evaluator
 from .sampling.kernels import Method, require_method
@@ -37,8 +37,8 @@ VERDICTS = [
 ]
 
 
-@dataclass(frozen=True)
-class Objective:
+@dataclass(frozen=True, repr=False)
+class Objective(Result):
     """`objective` = `kl` + `weight` `expected_misfit`. The first term is exact."""
 
     objective: float
@@ -50,19 +50,23 @@ class Objective:
     weight: float
     draws: int
     failures: int  # with any, J is infinite
+    settings: dict[str, Any] = field(kw_only=True)
+    approximation: Any = field(default=None, kw_only=True, compare=False)
+    posterior: Any = field(default=None, kw_only=True, compare=False)
+
+    title = "J = KL + w E[misfit]"
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
-        return asdict(self)
+        return {each.name: getattr(self, each.name) for each in fields(self) if not each.kw_only}
 
     def _rows(self, *names: str) -> dict[str, Any]:
         return {name: f"{getattr(self, name):.6g} +- {getattr(self, name + '_error'):.2g}" for name in names}
 
-    def __str__(self) -> str:
-        return describe("J = KL + w E[misfit]", self._rows("objective", "kl", "expected_misfit"))
+    def __repr__(self) -> str:
+        return describe(self.title, self._rows("objective", "kl", "expected_misfit"))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Assessment(Objective):
     """`gap` = `objective` - `minimum` is the Kullback-Leibler divergence from the approximation to the posterior."""
 
@@ -74,9 +78,11 @@ class Assessment(Objective):
     evaluations: int
     verdict: str
 
-    def __str__(self) -> str:
+    title = "Assessment"
+
+    def __repr__(self) -> str:
         rows = self._rows("objective", "kl", "expected_misfit", "minimum", "gap")
-        return f"{describe('Assessment', rows)}\n{self.verdict}"
+        return f"{describe(self.title, rows)}\n{self.verdict}"
 
 
 class _Excesses:
@@ -105,11 +111,20 @@ class _Excesses:
         variance = (values.var(ddof=1) + 1 - share) / len(values)
         return mean - float(np.log(share)), max(float(np.sqrt(variance)), ROUNDING * (1 + abs(mean)))
 
-    def result(self) -> Objective:
+    def numbers(self) -> tuple[float, float, float, float, float, float, float, int, int]:
+        """Those of an `Objective`."""
         weight, kl, failures = self.evaluate.posterior.weight, self._gaussian.kl, self.evaluate.failures
         value, error = (np.inf, 0.0) if failures else self.where_solved()
-        return Objective(
-            value, error, kl, 0.0, (value - kl) / weight, error / weight, weight, len(self.values), failures
+        return (
+            value,
+            error,
+            kl,
+            0.0,
+            (value - kl) / weight,
+            error / weight,
+            weight,
+            len(self.values),
+            failures,
         )
 
 
@@ -126,7 +141,9 @@ def objective(
     key = Key(seed)
     gaussian = _checked(approximation, posterior, seed, whole_number("draws", draws, 2))
     with Progress(posterior.comm, "J", progress) as report:
-        return _Excesses(posterior, gaussian, key.at(0)).grow(draws, report).result()
+        numbers = _Excesses(posterior, gaussian, key.at(0)).grow(draws, report).numbers()
+    settings = {"seed": int(seed), "draws": int(draws)}
+    return Objective(*numbers, settings=settings, approximation=approximation, posterior=posterior)
 
 
 def assess(
@@ -141,6 +158,8 @@ def assess(
     progress: bool = True,
 ) -> Assessment:
     """How far a Gaussian approximation, or a prior, is from the posterior.
+
+    An approximation of this posterior keeps the result as its `assessment`, which `save` puts in the report.
 
     Args:
         particles: Those that are annealed to the posterior, for the minimum.
@@ -172,21 +191,31 @@ def assess(
             value, error = excesses.grow(
                 min(max(count * 3 // 2, USUAL_DRAWS), MOST_DRAWS), report
             ).where_solved()
-    first, gap_error = excesses.result(), float(np.hypot(error, minimum_error))
+    numbers, gap_error = excesses.numbers(), float(np.hypot(error, minimum_error))
     faults = annealing.faults() + ([] if modes.is_complete else ["there are more modes than were found"])
     verdict = _verdict(value - minimum, gap_error, modes.count, faults, excesses.evaluate)
     if method == "pcn" or not searches:
         verdict += "\nThat holds only if the posterior has no other mode, and none was looked for."
-    return Assessment(
-        **asdict(first),
+    result = Assessment(
+        *numbers,
         minimum=minimum,
         minimum_error=minimum_error,
-        gap=first.objective - minimum,
+        gap=numbers[0] - minimum,
         gap_error=gap_error,
         modes=modes.count,
-        evaluations=evaluate.evaluations + first.draws,
+        evaluations=evaluate.evaluations + len(excesses.values),
         verdict=verdict,
+        settings={
+            "seed": int(seed),
+            "particles": sizes[0],
+            "draws": draws,
+            "method": method,
+            "searches": searches,
+        },
     )
+    if getattr(approximation, "posterior", None) is posterior:
+        approximation.assessment = result  # without the way back: a cycle could be freed on one rank alone
+    return replace(result, approximation=approximation, posterior=posterior)
 
 
 def _closer(posterior: Posterior, candidates: list[LowRank], key: Key) -> LowRank:

@@ -22,7 +22,7 @@ from ..errors import InputError, finite_array
 from ..linalg.storage import Rows, flush_folder, write_durably, write_rows
 from ..locks import locked
 from ..parallel import everywhere, on_root, together
-from .fingerprint import fingerprint, first_difference
+from .fingerprint import Fingerprint, fingerprint, first_difference
 from .packing import Packer, unpack
 
 logger = logging.getLogger("infdim_bayes")
@@ -54,6 +54,7 @@ class Journal:
 
     Args:
         settings: What a run that resumes must have in common with this one, beside the posterior.
+        sibling: Another journal of this posterior, which has its fingerprint already.
     """
 
     def __init__(
@@ -62,11 +63,11 @@ class Journal:
         name: str,
         posterior: Posterior,
         settings: Mapping[str, Any] | None = None,
+        sibling: "Journal | None" = None,
     ) -> None:
         self.is_on = destination is not None
         self._posterior, self._comm, self._name = posterior, posterior.comm, name
         self._settings = {"weight": posterior.weight, **(settings or {})}
-        self._known = {"prior": posterior.prior, "mass": posterior.prior.mass, "posterior": posterior}
         self._is_ending = False
         self._handler: Any = None
         if destination is not None:
@@ -74,7 +75,7 @@ class Journal:
             self._folder, self._every = Path(checkpoint.folder).expanduser().absolute(), checkpoint.every
             self._manifest = self._folder / f"{name}.json"
             self._require_shared_folder()
-            self._problem = fingerprint(posterior)
+            self._problem: Fingerprint = sibling._problem if sibling else fingerprint(posterior)
 
     def _require_shared_folder(self) -> None:
         def mark() -> Path:
@@ -132,7 +133,7 @@ class Journal:
 
     def _write(self, state: State) -> None:
         """The new state is complete before the manifest names it, and the old one stays until then."""
-        comm, space, packer = self._comm, self._posterior.prior.space, Packer(self._known)
+        comm, space, packer = self._comm, self._posterior.prior.space, Packer(self._posterior)
         tree = packer.pack(state)
         manifest = {
             OWNER: FORMAT,
@@ -213,6 +214,5 @@ class Journal:
     def _read(self, manifest: dict[str, Any], types: tuple[type, ...]) -> State:
         folder, space = self._folder / Path(manifest["folder"]).name, self._posterior.prior.space
         with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
-            return unpack(
-                manifest["tree"], space, Rows(folder, manifest["pieces"], space), arrays, self._known, types
-            )
+            rows = Rows(folder, manifest["pieces"], space)
+            return unpack(manifest["tree"], self._posterior, rows.read, arrays, types)

@@ -9,7 +9,7 @@ from scipy.optimize import linprog
 from scipy.special import logsumexp, rel_entr, softmax
 
 from ..errors import Array, InputError, SolveError, finite_array, positive_number, row_name
-from .results import describe
+from .results import Result
 
 
 def probabilities(name: str, given: Any) -> Array:
@@ -26,8 +26,8 @@ def probabilities(name: str, given: Any) -> Array:
     return array / array.max() / np.sum(array / array.max())
 
 
-@dataclass(frozen=True, eq=False)
-class DiscretePosterior:
+@dataclass(frozen=True, eq=False, repr=False)
+class DiscretePosterior(Result):
     """The minimiser of J, and J there: `minimum` = `kl` + `weight` `expected_misfit` = -log Z."""
 
     probabilities: Array
@@ -36,12 +36,10 @@ class DiscretePosterior:
     expected_misfit: float
     minimum: float
 
-    def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
-        return vars(self) | {"probabilities": self.probabilities.tolist()}
+    title = "Discrete posterior"
 
-    def __str__(self) -> str:
-        return describe("Discrete posterior", vars(self))
+    def summary(self) -> dict[str, Any]:
+        return vars(self) | {"probabilities": self.probabilities.tolist()}
 
 
 def discrete_update(prior: ArrayLike, misfit: ArrayLike, *, weight: float = 1.0) -> DiscretePosterior:

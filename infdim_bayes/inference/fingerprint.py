@@ -6,49 +6,84 @@ from typing import Any
 
 import numpy as np
 
+from ..core.gaussian import Prior
 from ..core.posterior import Posterior
+from ..core.priors import JointPrior
 from ..errors import Array, SolveError
 from ..linalg.accuracy import TIGHTEST, accuracy
-from ..linalg.blocks import Block
+from ..linalg.blocks import Block, Space
 from ..linalg.random import Key
+from ..parallel import total
 
 type Fingerprint = dict[str, Any]
 """Each entry must agree exactly; or it is a dict of `values` and the `slack` that rounding may take."""
 
 
+def prior_fingerprint(prior: Prior) -> Fingerprint:
+    """Part by part, so that neither their order nor their units matter."""
+    marks: Fingerprint = {}
+    for name, part in sorted(prior.parts.items() if isinstance(prior, JointPrior) else [("", prior)]):
+        probe, place = part.white_noise(Key(0, (6,)), range(1)), f" of the part {name!r}" if name else ""
+        with accuracy(TIGHTEST):
+            shift = part.root(probe)
+            own = _gaussian_marks(part, probe, shift) | {"prior transform": None}
+        if part.transform:
+            size = total(part.space.comm, np.abs(part.physical(part.center + shift).array).sum())
+            own["prior transform"] = _roughly(float(size), 1e-6)
+        marks |= {key + place: mark for key, mark in own.items()}
+    return marks
+
+
+def data_fingerprint(posterior: Posterior) -> Fingerprint:
+    """It costs no solve."""
+    values, size = posterior.likelihood.values, posterior.forward.size
+    if values is None:
+        return {"data": [size, None], "noise": None}
+    probe = Key(0, (7, 0)).normal(np.arange(size, dtype=np.uint64))
+    return {
+        "data": [size, hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest()],
+        "noise": _misfit(posterior, values + (np.abs(values).mean() or 1.0) * (2 + np.tanh(probe))),
+    }
+
+
 def fingerprint(posterior: Posterior) -> Fingerprint:
     """It costs one forward solve, near the prior mean."""
-    prior, likelihood, size = posterior.prior, posterior.likelihood, posterior.forward.size
-    values, probe = likelihood.values, prior.white_noise(Key(0, (6,)), range(1))
+    prior, size = posterior.prior, posterior.forward.size
+    probe = prior.white_noise(Key(0, (6,)), range(1))
     mixers = (
         np.array([Key(0, (7, row)).normal(np.arange(size, dtype=np.uint64)) for row in range(4)]) / size**0.5
     )
     with accuracy(TIGHTEST):
         shift = prior.root(probe)
         prediction = _predict(posterior, shift)
-        spread = prior.norm(prior.root_transpose(probe))
-    off = (
-        prediction
-        if values is None
-        else values + (np.abs(values).mean() or 1.0) * (2 + np.tanh(mixers[0] * size**0.5))
-    )
-    noise = model = None
-    with suppress(SolveError):
-        noise = None if off is None else _roughly(likelihood.misfit(off), 1e-6)
+        marks = _gaussian_marks(prior, probe, shift)
+    data, model = data_fingerprint(posterior), None
     if prediction is not None:
         slack = 1e-7 * np.ptp(prediction) + 1e-9 * np.abs(prediction).max()
         model = {"values": (mixers @ prediction).tolist(), "slack": float(slack)}
+        if posterior.likelihood.values is None:
+            data["noise"] = _misfit(posterior, prediction)
+    mesh = [prior.space.size, checksum(prior.space)]
+    return {"mesh": mesh, "data": data["data"], **marks, "model": model, "noise": data["noise"]}
+
+
+def checksum(space: Space) -> int:
+    """Of the places of its unknowns."""
+    return space.comm.allreduce(int(space.labels.sum())) % 2**64
+
+
+def _gaussian_marks(prior: Prior, probe: Block, shift: Block) -> Fingerprint:
+    spread = prior.norm(prior.root_transpose(probe))
     return {
-        "mesh": [prior.space.size, prior.space.comm.allreduce(int(prior.space.labels.sum())) % 2**64],
-        "data": [
-            size,
-            None if values is None else hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest(),
-        ],
         "prior covariance": {"values": [spread, probe.pair(shift).item()], "slack": 1e-7 * spread},
         "prior mean": _roughly(probe.pair(prior.center).item(), 1e-9),
-        "model": model,
-        "noise": noise,
     }
+
+
+def _misfit(posterior: Posterior, prediction: Array) -> dict[str, Any] | None:
+    with suppress(SolveError):
+        return _roughly(posterior.likelihood.misfit(prediction), 1e-6)
+    return None
 
 
 def _predict(posterior: Posterior, shift: Block) -> Array | None:
@@ -70,4 +105,4 @@ def first_difference(stored: Fingerprint, ours: Fingerprint) -> str | None:
             return np.allclose(old["values"], new["values"], 0.0, new["slack"])
         return bool(old == new)
 
-    return next((name for name, value in ours.items() if not agree(stored[name], value)), None)
+    return next((name for name, value in ours.items() if not agree(stored.get(name), value)), None)

@@ -4,13 +4,13 @@ from typing import Any, Literal
 
 from ..core.low_rank import Approximation, LowRank
 from ..core.posterior import Posterior, require_posterior
-from ..errors import InputError, positive_number, whole_number
+from ..errors import Array, InputError, positive_number, whole_number
 from ..linalg.spectrum import Spectrum
 from ..progress import Progress
 from .checkpoint import Destination, Journal
 from .curvature import misfit_spectrum
 from .newton import search
-from .results import MapResult, describe
+from .results import MapResult, Result
 
 HESSIANS = ("gauss_newton", "full")
 
@@ -41,24 +41,36 @@ def laplace(
     if max_rank is not None:
         whole_number("max_rank", max_rank)
     require_posterior(posterior)
-    journal = Journal(checkpoint, f"spectrum-{hessian}", posterior, {"tolerance": float(tolerance)})
-    result, here = search(posterior, start, rtol, max_iterations, progress, checkpoint)
+    steps = Journal(checkpoint, "map", posterior)
+    journal = Journal(checkpoint, f"spectrum-{hessian}", posterior, {"tolerance": float(tolerance)}, steps)
+    result, here = search(posterior, start, rtol, max_iterations, progress, steps)
     with here, journal, Progress(posterior.comm, "Laplace", progress) as report:
         spectrum = misfit_spectrum(here, hessian, tolerance, max_rank, report, journal)
         report.update(1.0, f"{len(spectrum.values)} eigenpairs")
     return LaplaceApproximation(result, spectrum, hessian, float(tolerance))
 
 
-class LaplaceApproximation(Approximation):
+class LaplaceApproximation(Result, Approximation):
     """Its change of precision is the misfit's Hessian at the MAP point."""
 
-    def __init__(self, result: MapResult, spectrum: Spectrum, hessian: str, tolerance: float) -> None:
+    title = "Laplace approximation"
+
+    def __init__(
+        self,
+        result: MapResult,
+        spectrum: Spectrum,
+        hessian: str,
+        tolerance: float,
+        variances: Array | None = None,
+    ) -> None:
         self.map = result
         self.posterior = result.posterior
         self.spectrum = spectrum
         self.hessian = hessian
         self.tolerance = tolerance
-        super().__init__(LowRank(self.posterior.prior, result.whitened, spectrum.values, spectrum.vectors))
+        self.settings = result.settings | {"hessian": hessian, "tolerance": tolerance}
+        gaussian = LowRank(self.posterior.prior, result.whitened, spectrum.values, spectrum.vectors)
+        super().__init__(gaussian, variances)
 
     @property
     def kl(self) -> float:
@@ -81,7 +93,6 @@ class LaplaceApproximation(Approximation):
         return self.log_normalizer + self.posterior.weight * self.posterior.likelihood.log_constant
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
         return self.map.summary() | {
             "hessian": self.hessian,
             "tolerance": self.tolerance,
@@ -93,6 +104,3 @@ class LaplaceApproximation(Approximation):
             "log_normalizer_error": self.log_normalizer_error,
             "log_evidence": self.log_evidence,
         }
-
-    def __str__(self) -> str:
-        return describe("Laplace approximation", self.summary())

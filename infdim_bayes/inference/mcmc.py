@@ -7,14 +7,14 @@ import numpy as np
 from ..core.distribution import Empirical, Moments
 from ..core.low_rank import Approximation, LowRank
 from ..core.posterior import Posterior, require_posterior
-from ..errors import Array, whole_number
+from ..errors import Array, InputError, whole_number
 from ..linalg.blocks import Block
 from ..linalg.random import Key
 from ..parallel import require_same
 from ..progress import Progress
 from .checkpoint import Destination, Journal
 from .modes import SEARCHES, Mode, Modes, given_gaussian, modes_around
-from .results import describe
+from .results import Result, diagnosis_of, sizes_of
 from .sampling.cloud import Evaluator
 from .sampling.kernels import Method, require_method
 from .sampling.run import STORED, Run, first_cloud
@@ -88,7 +88,19 @@ def sample(
             keep_every,
             Moments.none(posterior.prior.space),
         )
-    return Chains(run, draws, Tracer(posterior, run.informed, record), journal, progress)
+    return _advanced(run, draws, record, settings | {"searches": searches}, journal, progress)
+
+
+def _advanced(
+    run: Run, draws: int, record: Record | None, settings: dict[str, Any], journal: Journal, progress: bool
+) -> "Chains":
+    posterior = run.evaluate.posterior
+    with journal:
+        run.advance(draws, Tracer(posterior, run.informed, record), journal, progress)
+    chains = Chains(run, settings | {"draws": run.done, "record": sorted(record or ())}, record)
+    with Progress(posterior.comm, "Chains", progress) as report:
+        report.update(1.0, chains.diagnosis)
+    return chains
 
 
 def _origin(
@@ -102,16 +114,17 @@ def _origin(
     return Modes([Mode(given or LowRank.of_prior(posterior.prior))]), point
 
 
-class Chains(Empirical):
+class Chains(Result, Empirical):
     """Draws from the posterior. The kept `draws` are in the order of time, with the chains side by side.
 
     `traces`, `rhat` and `ess` are dicts with the same names. A trace has the shape (chains, draws, ...).
     """
 
-    def __init__(self, run: Run, draws: int, tracer: Tracer, journal: Journal, progress: bool) -> None:
-        with journal:
-            run.advance(draws, tracer, journal, progress)
-        self._run, self._tracer, self.posterior = run, tracer, run.evaluate.posterior
+    title = "Markov chains"
+
+    def __init__(self, run: Run, settings: dict[str, Any], record: Record | None = None) -> None:
+        self.run, self.settings, self._record = run, settings, record
+        self.posterior = run.evaluate.posterior
         (kept,) = run.kept or [self.posterior.prior.space.zeros(0)]
         super().__init__(run.moments, kept, np.ones(kept.width))
         (self.traces,), (self.statistics,) = run.notes, run.statistics
@@ -125,9 +138,7 @@ class Chains(Empirical):
         self._max_rhat, self._min_ess = _extreme(np.nanmax, self.rhat), _extreme(np.nanmin, self.ess)
         faults = self._faults()
         self.converged = not faults
-        self.diagnosis = f"NOT converged: {'; '.join(faults)}" if faults else "converged"
-        with Progress(self.posterior.comm, "Chains", progress) as report:
-            report.update(1.0, self.diagnosis)
+        self.diagnosis = diagnosis_of(faults)
 
     def _faults(self) -> list[str]:
         chains, draws = self.traces["misfit"].shape
@@ -140,14 +151,29 @@ class Chains(Empirical):
             faults.append(f"the effective sample size is {self._min_ess:.0f}, short of {LEAST_ESS * chains}")
         if self.divergences > MOST_DIVERGENT * chains * draws:
             faults.append(f"{self.divergences} of {chains * draws} trajectories diverged")
-        if not self._run.has_all_modes:
-            faults.append(f"there are more modes than the {self._run.modes} that the chains visit")
+        if not self.run.has_all_modes:
+            faults.append(f"there are more modes than the {self.run.modes} that the chains visit")
         return faults
 
-    def extend(self, draws: int, *, progress: bool = True) -> "Chains":
-        """The same chains with `draws` more in each: exactly what one longer run would have given."""
-        total = self._run.done + whole_number("draws", draws, 1)
-        return Chains(self._run.fork(), total, self._tracer, Journal(None, "", self.posterior), progress)
+    def extend(self, draws: int, *, record: Record | None = None, progress: bool = True) -> "Chains":
+        """The same chains with `draws` more in each: exactly what one longer run would have given.
+
+        Chains that were loaded need their `record` again, since functions are not stored.
+        """
+        total = self.run.done + whole_number("draws", draws, 1)
+        record = require_record(self._record if record is None else record)
+        if sorted(record) != self.settings["record"]:
+            raise InputError(
+                f"these chains recorded {self.settings['record']}; pass those functions as record="
+            )
+        cloud = self.run.cloud
+        if not np.allclose(
+            Evaluator(self.posterior)(cloud.points, slopes=False).misfits, cloud.misfits, 1e-6, 1e-3
+        ):
+            raise InputError("these chains were drawn with another model: their misfits are not this one's")
+        return _advanced(
+            self.run.fork(), total, record, self.settings, Journal(None, "", self.posterior), progress
+        )
 
     def to_arviz(self) -> Any:
         """An `xarray.DataTree`, with the traces in its group `posterior`, and with `sample_stats`."""
@@ -157,12 +183,8 @@ class Chains(Empirical):
         return from_dict({"posterior": names, "sample_stats": self.statistics}, check_conventions=False)
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
-        run, (chains, draws) = self._run, self.traces["misfit"].shape
-        return {
-            "parameters": self.space.size,
-            "observations": self.posterior.forward.size,
-            "weight": self.posterior.weight,
+        run, (chains, draws) = self.run, self.traces["misfit"].shape
+        return sizes_of(self.posterior) | {
             "method": run.warmup.kernel.method,
             "seed": int(run.key.seed),
             "chains": chains,
@@ -180,11 +202,6 @@ class Chains(Empirical):
             "converged": self.converged,
             "diagnosis": self.diagnosis,
         }
-
-    def __str__(self) -> str:
-        return describe(
-            "Markov chains" if self.converged else "Markov chains (NOT converged)", self.summary()
-        )
 
 
 def _extreme(choose: Any, diagnostics: dict[str, Array]) -> float:

@@ -146,7 +146,11 @@ def _first_mode(posterior: Posterior, start: Any, progress: bool) -> Mode:
 
 
 def _explore(posterior: Posterior, guess: Block, known: list[Mode]) -> bool:
-    """Whether a search from here adds a mode. One that was cut short counts only if it beats all that are known."""
+    """Whether a search from here adds a mode.
+
+    One that ran out of steps counts only if it beats all that are known. One that ended where the model fails
+    counts unless it is faint.
+    """
     if not (result := _descend(posterior, guess, MOST_STEPS, False)):
         return False
     if old := next((mode for mode in known if mode.holds(result)), None):

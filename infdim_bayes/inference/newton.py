@@ -14,7 +14,7 @@ import numpy as np
 
 from ..core.posterior import Curvature, Evaluation, Posterior, require_posterior
 from ..errors import ConvergenceError, SolveError, positive_number, whole_number
-from ..linalg.accuracy import accuracy
+from ..linalg.accuracy import TIGHTEST, accuracy
 from ..linalg.blocks import Block
 from ..linalg.cg import Outcome, Preconditioner, conjugate_gradients
 from ..linalg.random import Key
@@ -49,7 +49,9 @@ def find_map(
     Raises:
         ConvergenceError: With the last iterate as its `result`.
     """
-    result, here = search(posterior, start, rtol, max_iterations, progress, checkpoint)
+    require_posterior(posterior)
+    journal = Journal(checkpoint, "map", posterior)
+    result, here = search(posterior, start, rtol, max_iterations, progress, journal)
     here.close()
     return result
 
@@ -60,30 +62,30 @@ def search(
     rtol: float,
     max_iterations: int,
     progress: bool,
-    checkpoint: Destination = None,
+    journal: Journal | None = None,
 ) -> tuple[MapResult, Evaluation]:
     """The result, and the open evaluation at its point. A `Block` as the start is a cold, whitened one."""
-    require_posterior(posterior)
     rtol = positive_number("rtol", rtol)
     whole_number("max_iterations", max_iterations)
-    journal = Journal(checkpoint, "map", posterior)
+    journal = journal or Journal(None, "map", posterior)
     with journal, Progress(posterior.comm, "MAP", progress) as report:
         with accuracy(min(1e-5 * rtol, 1e-9), may_reuse=True):
             newton = _Newton(posterior, start, rtol, journal.resume(Iterate, Preconditioner))
+        settings = {"rtol": rtol, "max_iterations": int(max_iterations)}
         try:
             with accuracy(min(1e-5 * newton.target / (newton.reference or 1.0), 1e-9), may_reuse=True):
                 newton.run(max_iterations, report, journal)
         except SolveError as error:
             newton.here.close()
             journal.offer(newton.snapshot, is_last=True)
-            result = newton.result(converged=False)
+            result = newton.result(settings, converged=False)
             raise ConvergenceError(
                 f"the MAP point was not found: {error}. After {result.iterations} Newton steps the cost is "
                 f"{result.cost:.6g} and the relative gradient is {result.relative_gradient:.2g}, against "
                 f"rtol={rtol:g}. This error's .result is the last iterate, which start= takes",
                 result,
             ) from error
-    return newton.result(converged=True), newton.here
+    return newton.result(settings, converged=True), newton.here
 
 
 class _Newton:
@@ -241,27 +243,27 @@ class _Newton:
         here, forward = self.here, self.posterior.forward
         kind: Curvature = "full" if full else "search"
 
-        def hessian(block: Block) -> Block:
-            """The gradient at the prior mean stands in for the largest eigenvalue, which magnifies errors."""
-            with accuracy(0.3 * forcing / np.sqrt(max(self.reference, 1e4))):
+        def hessian(rtol: float, block: Block) -> Block:
+            with accuracy(rtol):
                 return block + self.share * here.curvature(self.prior.mass(block), kind)
 
-        solve = partial(
-            conjugate_gradients,
-            hessian,
-            -gradient,
-            goal=forcing * self.prior.norm(gradient),
-            floor=self.target / 4,
-        )
+        def solve(preconditioner: Preconditioner, rtol: float, limit: int) -> Outcome:
+            goal, floor = forcing * self.prior.norm(gradient), self.target / 4
+            return conjugate_gradients(
+                partial(hessian, rtol), -gradient, preconditioner, goal=goal, floor=floor, limit=limit
+            )
+
+        # The gradient at the prior mean stands in for the largest eigenvalue, which magnifies errors.
+        rough = 0.3 * forcing / np.sqrt(max(self.reference, 1e4))
         jacobian_cost = forward.size // (forward.product_cost * forward.block_gain)
         limit = max(jacobian_cost, 10 // forward.block_gain, 1) if data_space_fits(self.posterior) else np.inf
-        outcome = solve(self.preconditioner, limit=int(min(limit, MOST_CG_ITERATIONS)))
+        outcome = solve(self.preconditioner, rough, int(min(limit, MOST_CG_ITERATIONS)))
         if outcome.iterations < limit:
             return outcome
         exact = Preconditioner.of(
             np.sqrt(self.share) * gauss_newton_factor(here, "search", 0.1), self.prior.mass
         )
-        again = solve(exact, limit=MOST_CG_ITERATIONS)
+        again = solve(exact, TIGHTEST, MOST_CG_ITERATIONS)
         return replace(again, iterations=outcome.iterations + again.iterations)
 
     def _record(self, *step: Any) -> None:
@@ -277,7 +279,7 @@ class _Newton:
     def _relative(self) -> float:
         return self.here.gradient_norm / (self.reference or 1.0)
 
-    def result(self, *, converged: bool) -> MapResult:
+    def result(self, settings: dict[str, Any], *, converged: bool) -> MapResult:
         here = self.here
         return MapResult(
             point=here.parameter.space.wrap(self.prior.physical(here.parameter).array[:, 0], "map"),
@@ -291,4 +293,5 @@ class _Newton:
             posterior=self.posterior,
             whitened=here.whitened,
             reference_gradient=self.reference,
+            settings=settings,
         )

@@ -1,20 +1,24 @@
 """States as JSON, with their blocks and arrays set aside. Reading one makes only the dataclasses that are named."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
-from ..linalg.blocks import Block, Space
-from ..linalg.storage import Rows
+from ..core.posterior import Posterior
+from ..errors import Array
+from ..linalg.blocks import Block
+
+
+def _known(posterior: Posterior) -> dict[str, Any]:
+    """The objects that states refer to by name, and do not hold."""
+    return {"prior": posterior.prior, "mass": posterior.prior.mass, "posterior": posterior}
 
 
 class Packer:
-    """`known` are the objects that states refer to by name, and do not hold."""
-
-    def __init__(self, known: Mapping[str, Any]) -> None:
-        self._known = known
+    def __init__(self, posterior: Posterior) -> None:
+        self._known = _known(posterior)
         self.blocks: list[Block] = []
         self.arrays: list[np.ndarray] = []
         self._columns = 0
@@ -51,12 +55,13 @@ class Packer:
 
 def unpack(
     tree: Any,
-    space: Space,
-    rows: Rows,
+    posterior: Posterior,
+    columns: Callable[[int, int], Array],
     arrays: Mapping[str, Any],
-    known: Mapping[str, Any],
     types: Sequence[type],
 ) -> Any:
+    """`columns(first, width)` gives this rank's rows of the blocks, which stand side by side."""
+    space, known = posterior.prior.space, _known(posterior)
     makers: dict[str, Any] = {each.__name__: each for each in (dict, *types)}
 
     def build(node: Any) -> Any:
@@ -72,7 +77,7 @@ def unpack(
             case "array":
                 return arrays[node["name"]]
             case "block":
-                return Block(space, rows.read(node["first"], node["width"]), dual=node["dual"])
+                return Block(space, columns(node["first"], node["width"]), dual=node["dual"])
             case "known":
                 return known[node["name"]]
             case kind:

@@ -1,11 +1,43 @@
-"""The result of the search for the MAP point."""
+"""What all results have in common, and the result of the search for the MAP point."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from ..core.posterior import Posterior
 from ..errors import Array
 from ..linalg.blocks import Block
+
+
+class Result:
+    """It prints as a table, in a notebook too. `settings` are the seed and the options that made it."""
+
+    settings: dict[str, Any]
+
+    @property
+    def title(self) -> str:
+        raise NotImplementedError
+
+    def summary(self) -> dict[str, Any]:
+        """The numbers that describe this result."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return describe(
+            self.title + " (NOT converged)" * (not getattr(self, "converged", True)), self.summary()
+        )
+
+
+def sizes_of(posterior: Posterior) -> dict[str, Any]:
+    """The first numbers of a summary."""
+    return {
+        "parameters": posterior.prior.space.size,
+        "observations": posterior.forward.size,
+        "weight": posterior.weight,
+    }
+
+
+def diagnosis_of(faults: list[str]) -> str:
+    return f"NOT converged: {'; '.join(faults)}" if faults else "converged"
 
 
 @dataclass(frozen=True)
@@ -21,21 +53,26 @@ class Iterate:
     hessian: str = ""
 
 
-@dataclass(frozen=True, eq=False)
-class MapResult:
+@dataclass(frozen=True, eq=False, repr=False)
+class MapResult(Result):
     """The minimiser of `cost` = `misfit` + `prior_cost`. The misfit includes the weight."""
 
-    point: Any = field(repr=False)
+    point: Any
     cost: float
     misfit: float
     prior_cost: float
     relative_gradient: float
     converged: bool
-    history: tuple[Iterate, ...] = field(repr=False)
-    prediction: Array = field(repr=False)
-    posterior: Posterior = field(repr=False)
-    whitened: Block = field(repr=False)
-    reference_gradient: float = field(repr=False)  # its norm at the prior mean
+    history: tuple[Iterate, ...]
+    prediction: Array
+    posterior: Posterior
+    whitened: Block
+    reference_gradient: float  # its norm at the prior mean
+    settings: dict[str, Any]
+
+    @property
+    def title(self) -> str:
+        return "MAP point" if self.converged else "Last iterate"
 
     @property
     def iterations(self) -> int:
@@ -43,12 +80,8 @@ class MapResult:
         return len(self.history) - 1
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
         residuals = self.posterior.likelihood.residuals(self.prediction)
-        return {
-            "parameters": self.whitened.space.size,
-            "observations": len(residuals),
-            "weight": self.posterior.weight,
+        return sizes_of(self.posterior) | {
             "converged": self.converged,
             "newton_steps": self.iterations,
             "relative_gradient": self.relative_gradient,
@@ -58,12 +91,15 @@ class MapResult:
             "rms_residual": float((residuals**2).mean() ** 0.5),
         }
 
-    def __str__(self) -> str:
-        return describe("MAP point" if self.converged else "Last iterate (not converged)", self.summary())
-
 
 def describe(title: str, numbers: dict[str, Any]) -> str:
     """A summary as a table for people."""
-    rows = (f"  {name:22}{value:.6g}" if isinstance(value, float) else f"  {name:22}{value}"
-            for name, value in numbers.items())  # fmt: skip
-    return "\n".join([title, *rows])
+    width = max([20, *map(len, numbers)]) + 2
+    return "\n".join([title, *(f"  {name:{width}}{readable(value)}" for name, value in numbers.items())])
+
+
+def readable(value: Any) -> str:
+    """Numbers to six digits, and no more than the start of a long list."""
+    if isinstance(value, list):
+        return f"[{', '.join([*map(readable, value[:12]), *['...'] * (len(value) > 12)])}]"
+    return f"{value:.6g}" if isinstance(value, float) else str(value)

@@ -14,7 +14,7 @@ from ..parallel import require_same
 from ..progress import Progress
 from .checkpoint import Destination, Journal
 from .modes import SEARCHES, modes_around
-from .results import describe
+from .results import Result, diagnosis_of, sizes_of
 from .sampling.annealing import Annealing, Level
 from .sampling.cloud import Cloud, Evaluator
 from .sampling.kernels import Method, require_method
@@ -70,7 +70,7 @@ def smc(
             state["draws"].append(posterior.prior.physical(annealing.cloud.parameters))
             state["misfits"].append(annealing.cloud.misfits)
             pause()
-        result = Particles(settings, **state)
+        result = _particles(settings | {"searches": searches}, **state)
         report.update(1.0, f"log Z = {result.log_normalizer:.6g} +- {state['error']:.2g}, {result.diagnosis}")
     return result
 
@@ -97,45 +97,60 @@ def _origin(
     ), modes.is_complete
 
 
-class Particles(Empirical):
+def _particles(
+    settings: dict[str, Any],
+    annealing: Annealing,
+    error: float,
+    draws: list[Block],
+    misfits: list[Array],
+    has_all_modes: bool,
+) -> "Particles":
+    evaluate, weights = annealing.evaluate, np.tile(annealing.weights, len(draws))
+    faults = annealing.faults() + ([] if has_all_modes else ["there are more modes than were found"])
+    numbers = {
+        "log_normalizer": annealing.log_normalizer,
+        "log_normalizer_error": error,
+        "expected_misfit": float(np.average(np.concatenate(misfits), weights=weights))
+        / evaluate.posterior.weight,
+        "evaluations": evaluate.evaluations,
+        "failures": evaluate.failures,
+        "divergences": annealing.divergences,
+        "converged": not faults,
+        "diagnosis": diagnosis_of(faults),
+    }
+    return Particles(evaluate.posterior, Block.join(draws), weights, annealing.levels, settings, numbers)
+
+
+class Particles(Result, Empirical):
     """`draws` of the posterior with their `weights`: all particles after each of the last sweeps."""
+
+    title = "Particles"
 
     def __init__(
         self,
+        posterior: Posterior,
+        draws: Block,
+        weights: Array,
+        levels: list[Level],
         settings: dict[str, Any],
-        annealing: Annealing,
-        error: float,
-        draws: list[Block],
-        misfits: list[Array],
-        has_all_modes: bool,
+        numbers: dict[str, Any],
     ) -> None:
-        evaluate = annealing.evaluate
-        self.posterior = posterior = evaluate.posterior
-        kept, weights = Block.join(draws), np.tile(annealing.weights, len(draws))
-        super().__init__(Moments.none(kept.space).added(kept, weights), kept, weights)
-        self.levels = tuple(annealing.levels)
-        self.log_normalizer, self.log_normalizer_error = annealing.log_normalizer, error
+        super().__init__(Moments.none(draws.space).added(draws, weights), draws, weights)
+        self.posterior, self.levels, self.settings = posterior, tuple(levels), settings
+        self.log_normalizer, self.log_normalizer_error = (
+            numbers["log_normalizer"],
+            numbers["log_normalizer_error"],
+        )
         self.log_evidence = self.log_normalizer + posterior.weight * posterior.likelihood.log_constant
-        misfit = float(self.weights @ np.concatenate(misfits))
-        self.expected_misfit, self.kl = misfit / posterior.weight, -self.log_normalizer - misfit
-        self.evaluations, self.failures = evaluate.evaluations, evaluate.failures
-        self.divergences = annealing.divergences
-        faults = annealing.faults() + ([] if has_all_modes else ["there are more modes than were found"])
-        self.converged = not faults
-        self.diagnosis = f"NOT converged: {'; '.join(faults)}" if faults else "converged"
-        self._settings = settings
+        self.expected_misfit = numbers["expected_misfit"]
+        self.kl = -self.log_normalizer - posterior.weight * self.expected_misfit
+        self.evaluations, self.failures = numbers["evaluations"], numbers["failures"]
+        self.divergences = numbers["divergences"]
+        self.converged, self.diagnosis = numbers["converged"], numbers["diagnosis"]
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
         names = "log_normalizer log_normalizer_error log_evidence kl expected_misfit"
         names += " evaluations failures divergences converged diagnosis"
-        return {
-            "parameters": self.space.size,
-            "observations": self.posterior.forward.size,
-            "weight": self.posterior.weight,
-            **self._settings,
-            "levels": len(self.levels),
-        } | {name: getattr(self, name) for name in names.split()}
-
-    def __str__(self) -> str:
-        return describe("Particles" if self.converged else "Particles (NOT converged)", self.summary())
+        settings = {name: self.settings[name] for name in ("method", "seed", "particles", "sweeps")}
+        numbers = {name: getattr(self, name) for name in names.split()}
+        return sizes_of(self.posterior) | settings | {"levels": len(self.levels)} | numbers

@@ -12,8 +12,10 @@ from ..core.posterior import Posterior
 from ..errors import InputError, SolveError
 from ..linalg.blocks import Block
 from ..linalg.spectrum import Spectrum
+from ..parallel import total
 from .curvature import misfit_spectrum
 from .results import MapResult
+from .stored import StoredFields
 
 SMALLEST = 0.1
 """Smaller eigenvalues do not slow CG down, so they are not carried over."""
@@ -34,6 +36,8 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
     prior, space = posterior.prior, posterior.prior.space
     if isinstance(start, Block):
         return start, space.zeros(0)
+    if isinstance(start, StoredFields):
+        return _from_stored(prior, start)
     start = getattr(start, "approximation", start)
     old = getattr(start, "posterior", None)
     if not isinstance(old, Posterior):
@@ -49,6 +53,21 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
     if not count:
         return carry(earlier.mean), space.zeros(0)
     return carry(earlier.mean), carry(earlier.vectors[:count] * np.sqrt(values[:count]))
+
+
+def _from_stored(prior: Prior, start: StoredFields) -> tuple[Block, Block]:
+    """Its prior is not at hand. Its whitened vectors are used if they stand for about the same field in this one."""
+    carry, vectors = prior.space.transfer_from(start.space), start.vectors
+    shift = prior.coordinate(carry(start.centre), "start") - prior.center
+    if "whitened" in vectors:
+        whitened = carry(vectors["whitened"])
+        errors = (prior.shift(whitened) - shift).array
+        error, size = total(prior.space.comm, [np.sum(errors**2), np.sum(shift.array**2)])
+        if error <= 0.1 * size:
+            if not (count := int(np.sum(start.eigenvalues > SMALLEST))):
+                return whitened, prior.space.zeros(0)
+            return whitened, carry(vectors["eigenvectors"][:count] * np.sqrt(start.eigenvalues[:count]))
+    return prior.whiten(shift), prior.space.zeros(0)
 
 
 def _whiten(prior: Prior, field: Any) -> Block:

@@ -19,7 +19,7 @@ from ..linalg.spectrum import principal_axes, shared_eigh
 from ..parallel import require_same
 from ..progress import Progress
 from .modes import SEARCHES, modes_around
-from .results import describe
+from .results import Result, sizes_of
 from .sampling.cloud import Evaluator
 from .sampling.kernels import Target
 from .sampling.mixture import Mixture
@@ -64,6 +64,19 @@ def variational(
     goal, averaged, noise = -(-draws // (2 * PAIRS)), 0, 0.0
     pool = posterior.prior.space.zeros(0)
     history: list[Array] = []
+    settings = {"seed": int(seed), "draws": sizes[0], "max_iterations": sizes[1], "searches": searches}
+
+    def result(last: int) -> VariationalApproximation:
+        values = np.concatenate(history[-last:])
+        numbers = {
+            "objective": float(values.mean()),
+            "objective_error": float(values.std(ddof=1) / np.sqrt(len(values))),
+            "evaluations": evaluate.evaluations,
+            "failures": evaluate.failures,
+        }
+        means = np.array([step.mean() for step in history])
+        return VariationalApproximation(gaussian, posterior, means, settings, numbers)
+
     with Progress(posterior.comm, "VI", progress) as report:
         while averaged < goal:
             gradient = _NaturalGradient.at(evaluate, gaussian, key.at(1).at(len(history)), pool)
@@ -83,9 +96,9 @@ def variational(
                 raise ConvergenceError(
                     f"J was still falling after max_iterations={max_iterations} steps, at about "
                     f"{gradient.excesses.mean():.6g}. This error's .result is the last iterate, which start= takes",
-                    VariationalApproximation(gaussian, evaluate, history, 1, seed),
+                    result(1),
                 )
-    return VariationalApproximation(gaussian, evaluate, history, max(averaged // 2, 1), seed)
+    return result(max(averaged // 2, 1))
 
 
 @dataclass(frozen=True)
@@ -144,29 +157,27 @@ class _NaturalGradient:
         return gaussian.updated(-length * shift, axes, np.diag(factors))
 
 
-class VariationalApproximation(Approximation):
+class VariationalApproximation(Result, Approximation):
     """`objective` is J, estimated from the last steps. `history` has an estimate from each step."""
 
+    title = "Variational approximation"
+
     def __init__(
-        self, gaussian: LowRank, evaluate: Evaluator, steps: list[Array], last: int, seed: int
+        self,
+        gaussian: LowRank,
+        posterior: Posterior,
+        history: Array,
+        settings: dict[str, Any],
+        numbers: dict[str, Any],
+        variances: Array | None = None,
     ) -> None:
-        super().__init__(gaussian)
-        self.posterior, self.kl, self.seed = evaluate.posterior, gaussian.kl, int(seed)
-        self.history = np.array([step.mean() for step in steps])
-        values = np.concatenate(steps[-last:])
-        self.objective = float(values.mean())
-        self.objective_error = float(values.std(ddof=1) / np.sqrt(len(values)))
-        self.evaluations, self.failures = evaluate.evaluations, evaluate.failures
+        super().__init__(gaussian, variances)
+        self.posterior, self.history, self.settings = posterior, history, settings
+        self.kl, self.seed = gaussian.kl, settings["seed"]
+        self.objective, self.objective_error = numbers["objective"], numbers["objective_error"]
+        self.evaluations, self.failures = numbers["evaluations"], numbers["failures"]
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
         names = "seed rank kl objective objective_error evaluations failures"
-        return {
-            "parameters": self.space.size,
-            "observations": self.posterior.forward.size,
-            "weight": self.posterior.weight,
-            "steps": len(self.history),
-        } | {name: getattr(self, name) for name in names.split()}
-
-    def __str__(self) -> str:
-        return describe("Variational approximation", self.summary())
+        numbers = {name: getattr(self, name) for name in names.split()}
+        return sizes_of(self.posterior) | {"steps": len(self.history)} | numbers

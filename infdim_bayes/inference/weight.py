@@ -1,6 +1,6 @@
 """The weight w: what it trades, and a choice of it from the data."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from ..parallel import require_same
 from ..progress import Progress
 from .cross_validation import fold_rows, held_out_log_density
 from .laplace import LaplaceApproximation, laplace
-from .results import describe
+from .results import Result
 from .smc import smc
 
 LIGHTEST, HEAVIEST = 1e-8, 1e3
@@ -24,8 +24,8 @@ STRIDE = np.log(4.0)
 """Of the walk that brackets the best weight."""
 
 
-@dataclass(frozen=True, eq=False)
-class WeightPath:
+@dataclass(frozen=True, eq=False, repr=False)
+class WeightPath(Result):
     """For each of the `weights`: `minimum` = `kl` + weight `expected_misfit`.
 
     The errors are those of sampling, and are NaN for Laplace's values, whose error is not known.
@@ -37,18 +37,20 @@ class WeightPath:
     minimum: Array
     minimum_error: Array
     method: str
-    posterior: Posterior = field(repr=False)
+    posterior: Posterior
+    settings: dict[str, Any]
+
+    title = "Weight path"
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
         names = ["weights", "kl", "expected_misfit", "minimum", "minimum_error"]
         return {"method": self.method} | {name: getattr(self, name).tolist() for name in names}
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         rows = zip(self.weights, self.kl, self.expected_misfit, self.minimum, strict=True)
         head = "".join(f"{name:>14}" for name in ("weight", "KL", "E[misfit]", "min J"))
         lines = ("".join(f"{value:14.6g}" for value in row) for row in rows)
-        return "\n".join([f"Weight path, by {self.method}", head, *lines])
+        return "\n".join([f"{self.title}, by {self.method}", head, *lines])
 
 
 def weight_path(
@@ -89,23 +91,26 @@ def weight_path(
                 rows.append((start.kl, -start.log_normalizer, np.nan))
             report.update((index + 1) / len(ascending), f"w = {weight:.3g}: min J = {rows[-1][1]:.6g}")
     kl, minimum, error = np.transpose(rows)
-    return WeightPath(ascending, kl, (minimum - kl) / ascending, minimum, error, method, posterior)
+    settings = {"method": method, "seed": seed}
+    return WeightPath(ascending, kl, (minimum - kl) / ascending, minimum, error, method, posterior, settings)
 
 
-@dataclass(frozen=True, eq=False)
-class WeightChoice:
+@dataclass(frozen=True, eq=False, repr=False)
+class WeightChoice(Result):
     """The chosen `weight`, with its `posterior` and Laplace `approximation`, and all that were tried."""
 
     weight: float
-    posterior: Posterior = field(repr=False)
-    approximation: LaplaceApproximation = field(repr=False)
+    posterior: Posterior
+    approximation: LaplaceApproximation
     weights: Array
     log_densities: Array  # of the held-out data, summed over the folds
     folds: int
     is_at_limit: bool  # a weight beyond those that could be tried may be better
+    settings: dict[str, Any]
+
+    title = "Weight chosen by cross-validation"
 
     def summary(self) -> dict[str, Any]:
-        """The numbers that describe this result."""
         return {
             "weight": self.weight,
             "noise_factor": self.weight**-0.5,
@@ -114,9 +119,6 @@ class WeightChoice:
             "weights_tried": len(self.weights),
             "is_at_limit": self.is_at_limit,
         }
-
-    def __str__(self) -> str:
-        return describe("Weight chosen by cross-validation", self.summary())
 
 
 def choose_weight(
@@ -170,4 +172,7 @@ def choose_weight(
     peak, (fit,) = int(np.argmax(values)), best
     is_at_limit = not (is_inside and 0 < peak < len(values) - 1 and np.isfinite(values[peak + 1]))
     count = sum(len(each) for each in groups)
-    return WeightChoice(fit.posterior.weight, fit.posterior, fit, weights, values, count, is_at_limit)
+    settings = {"folds": count, "seed": int(seed)}
+    return WeightChoice(
+        fit.posterior.weight, fit.posterior, fit, weights, values, count, is_at_limit, settings
+    )

@@ -1,6 +1,7 @@
-"""What every reader asks of its file."""
+"""What every reader and writer asks of its file."""
 
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,12 +11,16 @@ from ..errors import InputError
 type FilePath = str | os.PathLike[str]
 
 
+def expanded(path: FilePath) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path must be the name of a file or a folder, not a {type(path).__name__}")
+    return Path(os.path.expanduser(path))
+
+
 @contextmanager
 def reading(path: FilePath, max_bytes: int) -> Iterator[Path]:
     """Give `path` if it is a file of a readable size, and put its name before the errors of the body."""
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path must be the name of a file, not {path!r}")
-    file = Path(os.path.expanduser(path))
+    file = expanded(path)
     try:
         _check(file, max_bytes)
         yield file
@@ -37,3 +42,28 @@ def _check(file: Path, max_bytes: int) -> None:
         raise InputError(
             f"the file is too large: {size / 2**20:.0f} MiB, over the limit of {max_bytes >> 20} MiB"
         )
+
+
+@contextmanager
+def parsing(kind: str) -> Iterator[None]:
+    """Parsers meet a damaged file with errors of every type."""
+    try:
+        yield
+    except (InputError, PermissionError):
+        raise
+    except Exception as error:
+        detail = f"{type(error).__name__}: {error}"[:200]
+        raise InputError(f"the file is damaged or truncated, or is not {kind} ({detail})") from None
+
+
+@contextmanager
+def writing(path: FilePath) -> Iterator[Path]:
+    """Give a draft with the same suffix, which takes the place of `path` once the body has written it."""
+    file = expanded(path).resolve()
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=file.parent) as folder:
+            yield Path(folder, file.name)
+            Path(folder, file.name).replace(file)
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from None

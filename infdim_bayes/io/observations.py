@@ -1,23 +1,28 @@
-"""Reading measurements from a text table."""
+"""Reading measurements from a text table, a workbook or a table in memory."""
 
 import math
+import os
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import compress
+from numbers import Integral
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import Array, InputError, finite_array
 from ..fem.sensors import Points
-from .files import FilePath, reading
-from .tables import Header, find_header, read_columns, read_text
+from .files import reading
+from .tables import MAX_LINES, Header, find_header, read_columns, read_text
+from .workbooks import WORKBOOKS, as_text, sheets_as_text
 
 MAX_BYTES = 2**28
-COLUMNS = ("x", "y", "z", "t", "component", "source", "value", "std")
+COLUMNS = ("x", "y", "z", "t", "component", "source", "value", "std", "name")
 
 _NO_READING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none"}
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+")
@@ -42,78 +47,103 @@ class Observations:
     std: Array | None
     dropped: int
 
+    def __repr__(self) -> str:
+        noise = "no std" if self.std is None else f"std from {self.std.min():.6g} to {self.std.max():.6g}"
+        values = f"{len(self.values)} values from {self.values.min():.6g} to {self.values.max():.6g}"
+        return f"Observations({values}, {noise}, {self.dropped} dropped)"
+
 
 @dataclass(frozen=True)
 class _Table:
-    """The cells and the name in the file of each of `COLUMNS` that is in use, and each row's line."""
+    """The cells and the name in the file of each of `COLUMNS` that is in use, and where each row is."""
 
     cells: dict[str, list[str]]
     names: dict[str, str]
     lines: NDArray[np.int64]
+    unit: str = "line"  # what `lines` count
+    delimiter: str = ","
 
     def select(self, keep: list[bool]) -> "_Table":
         cells = {key: list(compress(column, keep)) for key, column in self.cells.items()}
-        return _Table(cells, self.names, self.lines[keep])
+        return replace(self, cells=cells, lines=self.lines[keep])
 
     def error(self, key: str, row: int, cause: str) -> InputError:
         cell = self.cells[key][row]
         what = f"{cell[:40]!r} {cause}" if cell else "the entry is missing"
-        return InputError(f"line {self.lines[row]}, column {self.names[key]!r}: {what}")
+        return InputError(f"{self.unit} {self.lines[row]}, column {self.names[key]!r}: {what}")
 
 
 def read_observations(
-    path: FilePath,
+    path: Any,
     *,
-    columns: Mapping[str, str | None] | None = None,
+    columns: Mapping[str, str | int | None] | None = None,
     std: ArrayLike | None = None,
     decimal: str | None = None,
+    sheet: str | None = None,
 ) -> Observations:
-    """Read a text table of up to 256 MiB. Each rank that calls this reads the file, without communicating.
+    """Read a table. Each rank that calls this reads it whole, without communicating.
 
     Args:
-        path: A table with the columns x and value, and any of y, z, t, component, source and std.
-        columns: The file's names for those, such as `{"x": "x_km"}`. None for a name ignores that column.
+        path: A text file or an .xlsx workbook of up to 256 MiB, a DataFrame, a dict of arrays, or an array. It
+            has the columns x and value, and any of y, z, t, component, source, std and name.
+        columns: The table's names for those, such as `{"x": "x_km"}`, or the numbers of an array's columns.
+            None for a name ignores that column.
         std: Supplies or replaces the column std: one number, or one for each row.
         decimal: The decimal mark, "." or ",", for a file whose numbers do not show it.
+        sheet: Which to read, where several of a workbook have the columns.
 
     Raises:
-        InputError: Naming the file, the line and the column of what cannot be read.
+        InputError: Naming the file, the row and the column of what cannot be read.
     """
     renamed = _checked_columns(columns) | ({} if std is None else {"std": None})
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal must be "." or ",", not {decimal!r}')
+    if not isinstance(path, str | os.PathLike):
+        return _observations(_in_memory(path, renamed, decimal or "."), "the table", std, decimal)
     with reading(path, MAX_BYTES) as file:
-        table, header = _read_table(read_text(file), renamed)
-        keep = [cell.lower() not in _NO_READING for cell in table.cells["value"]]
-        if not any(keep):
-            raise InputError(f"there are no readings below the header in line {header.line}")
-        table = table.select(keep)
-        mark = decimal or _decimal_mark(table, header.delimiter)
-        data = {key: _numbers(table, key, mark) for key in table.cells}
-        noise = data.get("std") if std is None else _given_std(std, keep)
+        if file.suffix.lower() not in WORKBOOKS:
+            return _observations(_read_table(read_text(file), renamed), file.name, std, decimal)
+        name, text = _choose_sheet(sheets_as_text(file, sheet, decimal or "."), renamed)
+        try:
+            table = replace(_read_table(text, renamed), unit="row")
+            return _observations(table, f"the sheet {name!r} of {file.name}", std, decimal)
+        except InputError as error:
+            raise InputError(f"sheet {name!r}, {re.sub('^line', 'row', str(error))}") from None
+
+
+def _observations(table: _Table, origin: str, std: ArrayLike | None, decimal: str | None) -> Observations:
+    keep = [cell.lower() not in _NO_READING for cell in table.cells["value"]]
+    if not any(keep):
+        raise InputError(f"there are no readings in the column {table.names['value']!r}")
+    table = table.select(keep)
+    names = table.cells.pop("name", None)
+    mark = decimal or _decimal_mark(table)
+    data = {key: _numbers(table, key, mark) for key in table.cells}
     sensors = Points(
         np.column_stack([data[key] for key in "xyz" if key in data]),
         times=data.get("t"),
         components=data.get("component"),
         sources=data.get("source"),
-        name_row=partial(_name_row, file.name, table.lines),
+        names=names,
+        name_row=partial(_name_row, table.unit, origin, table.lines),
     )
+    noise = data.get("std") if std is None else _given_std(std, keep)
     return Observations(sensors, data["value"], noise, keep.count(False))
 
 
-def _name_row(name: str, lines: NDArray[np.int64], row: int) -> str:
-    return f"row {row} (line {lines[row]} of {name})"
+def _name_row(unit: str, origin: str, lines: NDArray[np.int64], row: int) -> str:
+    return f"row {row} ({unit} {lines[row]} of {origin})"
 
 
-def _checked_columns(columns: Mapping[str, str | None] | None) -> dict[str, str | None]:
+def _checked_columns(columns: Mapping[str, str | int | None] | None) -> dict[str, str | None]:
     if not isinstance(columns, Mapping | None):
         raise InputError(f'columns must be a dict such as {{"x": "x_km"}}, not {columns!r}')
     for key, name in (columns or {}).items():
         if key not in COLUMNS:
             raise InputError(f"columns has the key {key!r}, but its keys must be among {', '.join(COLUMNS)}")
-        if not isinstance(name, str) and (name is not None or key in ("x", "value")):
+        if not isinstance(name, str | Integral) and (name is not None or key in ("x", "value")):
             raise InputError(f"columns[{key!r}] must be the name of a column, not {name!r}")
-    return dict(columns or {})
+    return {key: None if name is None else str(name) for key, name in (columns or {}).items()}
 
 
 def _given_std(std: ArrayLike, keep: list[bool]) -> Array:
@@ -126,26 +156,63 @@ def _given_std(std: ArrayLike, keep: list[bool]) -> Array:
     return finite_array("std", np.broadcast_to(noise, rows))
 
 
-def _read_table(text: str, renamed: dict[str, str | None]) -> tuple[_Table, Header]:
-    wanted = {key: name for key in COLUMNS if (name := renamed.get(key, key)) is not None}
-    header = find_header(text, required=[wanted["x"], wanted["value"]], known=wanted.values())
-    positions = _positions(header, renamed)
+def _header(text: str, renamed: dict[str, str | None]) -> Header:
+    wanted = {key: name for key in COLUMNS if key != "name" and (name := renamed.get(key, key)) is not None}
+    return find_header(text, required=[wanted["x"], wanted["value"]], known=wanted.values())
+
+
+def _read_table(text: str, renamed: dict[str, str | None]) -> _Table:
+    header = _header(text, renamed)
+    positions = _positions(header.names, renamed, f"line {header.line}")
     cells, lines = read_columns(text, header, positions)
     names = {key: header.names[position] for key, position in positions.items()}
-    return _Table(cells, names, np.array(lines, np.int64)), header
+    return _Table(cells, names, np.array(lines, np.int64), delimiter=header.delimiter)
 
 
-def _positions(header: Header, renamed: dict[str, str | None]) -> dict[str, int]:
+def _choose_sheet(sheets: dict[str, str], renamed: dict[str, str | None]) -> tuple[str, str]:
+    """The one that has the columns. If none has, the longest, whose error will say what it lacks."""
+    fitting = []
+    for name, text in sheets.items():
+        with suppress(InputError):
+            _positions(_header(text, renamed).names, renamed, "")
+            fitting.append(name)
+    if len(fitting) > 1:
+        raise InputError(f"the sheets {fitting} all have the columns; choose one with sheet=")
+    name = fitting[0] if fitting else max(sheets, key=lambda name: len(sheets[name]))
+    return name, sheets[name]
+
+
+def _in_memory(given: Any, renamed: dict[str, str | None], mark: str) -> _Table:
+    """Rows are known by their position, from 0."""
+    try:
+        frame = pd.DataFrame(given)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"path must be a file, a DataFrame, a dict of arrays of one length, or an array: {error}"
+        ) from None
+    if len(frame) > MAX_LINES:
+        raise InputError(f"the table is too large: it has more than the limit of {MAX_LINES:,} rows")
+    frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
+    header = [str(name).strip() for name in frame.columns]
+    positions, rows = _positions(header, renamed, "the table"), np.flatnonzero(frame.notna().any(axis=1))
+    cells = {}
+    for key, position in positions.items():
+        column = frame.iloc[rows, position]
+        cells[key] = [as_text(cell, mark) for cell in column.astype(object).where(column.notna(), None)]
+    return _Table(cells, {key: header[position] for key, position in positions.items()}, rows, "position")
+
+
+def _positions(names: list[str], renamed: dict[str, str | None], place: str) -> dict[str, int]:
     """Where each column is. Those that the caller names are taken first, by exact spelling if possible."""
     positions: dict[str, int] = {}
     for key in sorted(COLUMNS, key=lambda key: key not in renamed):
         if (name := renamed.get(key, key)) is None:
             continue
-        free = [(i, found) for i, found in enumerate(header.names) if i not in positions.values()]
+        free = [(i, found) for i, found in enumerate(names) if i not in positions.values()]
         exact = [i for i, found in free if key in renamed and found == name]
         matches = exact or [i for i, found in free if found.casefold() == name.strip().casefold()]
-        if len(matches) > 1:
-            raise InputError(f"line {header.line}: the column {name!r} appears {len(matches)} times")
+        if len(matches) > 1 and (key != "name" or key in renamed):
+            raise InputError(f"{place}: the column {name!r} appears {len(matches)} times")
         if matches:
             positions[key] = matches[0]
     required = [
@@ -156,20 +223,20 @@ def _positions(header: Header, renamed: dict[str, str | None]) -> dict[str, int]
     ]
     if missing := [key for key in required if key not in positions]:
         raise InputError(
-            f"line {header.line}: there is no column {renamed.get(missing[0]) or missing[0]!r} among "
-            f'{str(header.names)[:300]}; name yours with columns={{"{missing[0]}": "..."}}'
+            f"{place}: there is no column {renamed.get(missing[0]) or missing[0]!r} among "
+            f'{str(names)[:300]}; name yours with columns={{"{missing[0]}": "..."}}'
         )
     return positions
 
 
-def _decimal_mark(table: _Table, delimiter: str) -> str:
+def _decimal_mark(table: _Table) -> str:
     """The mark of the first number that has one which cannot be a thousands separator."""
     doubt = None
     for row, cells in enumerate(zip(*table.cells.values(), strict=True)):
         for key, cell in zip(table.cells, cells, strict=True):
             if cell.isdigit() or not (mark := _MARK.search(cell)):
                 continue
-            if not _THOUSANDS.fullmatch(cell) or (mark[1] == "." and delimiter != ";"):
+            if not _THOUSANDS.fullmatch(cell) or (mark[1] == "." and table.delimiter != ";"):
                 return mark[1]
             doubt = doubt or (key, row)
     if doubt:

@@ -1,36 +1,91 @@
 """One call that draws any result."""
 
-from pathlib import Path
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from ..errors import InputError
+from dolfinx import fem
+
+from ..errors import InputError, finite_array
 from ..inference.mcmc import Chains
 from ..inference.weight import WeightChoice, WeightPath
 from ..parallel import together
-from .files import FilePath
-from .views import communicator, parts_of, shown
+from .files import FilePath, writing
+from .scene import HALFWAY, Scene, scene_of
+from .surfaces import Cut
+from .views import communicator, parts_of, subject_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+KINDS = ("overview", "fields", "spectrum", "convergence", "residuals", "traces", "weight")
 
-def plot(result: Any, path: FilePath | None = None) -> "Figure | None":
-    """Draw a weight path, a choice of weight, the traces of chains, or else the overview that `save` writes.
+
+def plot(
+    result: Any,
+    path: FilePath | None = None,
+    *,
+    kind: str | None = None,
+    slices: Mapping[str, Any] | None = None,
+) -> "Figure | None":
+    """Draw a result, a prior, a field or a dict of fields.
 
     All ranks call this together. Rank 0 gets the figure, and writes it to `path` if there is one.
+
+    Args:
+        kind: "fields", "spectrum", "convergence", "residuals", "traces", "weight" or "overview". By default, the
+            traces of chains, the curves of a weight path or choice, and otherwise the overview.
+        slices: Where to cut a solid, such as `{"z": [-10, -50], "x": 0}`. By default, halfway along each axis.
     """
-    is_curve = isinstance(result, Chains | WeightPath | WeightChoice)
-    parts = {} if is_curve else shown(parts_of(result, "plot"))
+    subject = result if isinstance(result, fem.Function | Mapping) else subject_of(result, "plot")
+    is_weight = isinstance(result, WeightPath | WeightChoice)
+    kind = kind or (
+        "fields"
+        if slices
+        else "traces"
+        if isinstance(result, Chains)
+        else "weight"
+        if is_weight
+        else "overview"
+    )
+    if kind not in KINDS:
+        raise InputError(f"kind must be one of {KINDS}, not {kind!r}")
+    parts = parts_of(subject, "plot") if kind in ("overview", "fields") else {}
+    scene = scene_of(result, subject, parts, _cuts(slices), has_fit=kind in ("overview", "residuals"))
     comm, picture = communicator(result), None
     with together(comm):
         if comm.rank == 0:
-            from . import curves, figure  # Matplotlib takes as long to import as all the rest
-
-            picture = curves.draw(result) if is_curve else figure.overview(parts, result)
-            try:
-                if path is not None:
-                    Path(path).expanduser().parent.mkdir(parents=True, exist_ok=True)
-                    picture.savefig(Path(path).expanduser(), dpi=110)
-            except (OSError, TypeError, ValueError) as error:
-                raise InputError(f"cannot write the picture {path}: {error}") from None
+            picture = _draw(scene, kind)
+            if path is not None:
+                with writing(path) as draft:
+                    if (
+                        suffix := draft.suffix[1:].lower() or "png"
+                    ) not in picture.canvas.get_supported_filetypes():
+                        raise InputError(
+                            f"cannot write the picture {path}: use a name that ends in .png, .pdf or .svg"
+                        )
+                    picture.savefig(draft, format=suffix)
     return picture
+
+
+def _cuts(slices: Mapping[str, Any] | None) -> list[Cut]:
+    if not isinstance(slices, Mapping | None) or not set(slices or ()) <= set("xyz"):
+        raise InputError(f'slices must be a dict such as {{"z": 0.5}}, not {slices!r}')
+    given = (slices or {}).items()
+    return [
+        (axis, float(at)) for axis, each in given for at in finite_array("slices", each).ravel()
+    ] or HALFWAY
+
+
+def _draw(scene: Scene, kind: str) -> "Figure":
+    from . import curves, figure, maps  # Matplotlib takes as long to import as all the rest
+
+    if kind == "traces" and isinstance(scene.subject, Chains):
+        return curves.traces(scene.subject)
+    panels = [*maps.parameter_panels(scene), *curves.diagnostic_panels(scene)]
+    if not (
+        chosen := [
+            panel for panel in panels if panel.kind == kind or (kind == "overview" and panel.is_overview)
+        ]
+    ):
+        raise InputError(f"this {type(scene.result).__name__} has no {kind} to draw")
+    return figure.compose(chosen)

@@ -33,8 +33,6 @@ class Header(NamedTuple):
 
 def read_text(file: Path) -> str:
     """The text of a table, with every kind of line end as a newline."""
-    if file.suffix.lower() in (".xlsx", ".xlsm", ".xls", ".ods"):
-        raise InputError("workbooks are not supported; save the sheet as CSV")
     text = file.read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise InputError("this is binary or UTF-16, not a UTF-8 text table; save it as CSV in UTF-8")
@@ -134,7 +132,8 @@ def _without_comments(body: str, header: Header, positions: dict[str, int]) -> s
     """`body` with the same count of lines."""
     if "#" not in body:
         return body
-    if 0 not in positions.values() and (label := re.search(r'^[ \t]*"?(#\d+)', body, re.MULTILINE)):
+    is_number = any(position == 0 for key, position in positions.items() if key != "name")
+    if not is_number and (label := re.search(r'^[ \t]*"?(#\d+)', body, re.MULTILINE)):
         line = header.line + 1 + body.count("\n", 0, label.start())
         raise InputError(
             f"line {line}, column {header.names[0]!r}: {label[1]!r} may be a label or a comment; "

@@ -1,50 +1,141 @@
-"""The fields and arrays that stand for a result, in files and in pictures."""
+"""What stands for a result in files, tables and pictures."""
 
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
+import pandas as pd
 from dolfinx import fem
 from mpi4py import MPI
 
-from ..core.distribution import Distribution
-from ..errors import InputError
-from ..inference.results import MapResult
-from .surfaces import patches
+from ..core.distribution import Distribution, Empirical
+from ..core.low_rank import Approximation
+from ..errors import Array, InputError, SolveError
+from ..fem.locate import padded
+from ..fem.probing import block_of
+from ..fem.sensors import Points, Sensors
+from ..inference.assessment import Objective
+from ..inference.divergence import relative_to
+from ..inference.results import MapResult, Result
+from ..inference.start import earlier_map
+from ..inference.stored import INTERVAL, StoredFields
+from ..linalg.blocks import Block
+from ..linalg.groups import groups_of
+from ..linalg.spaces import split
 
-type Parts = dict[str, dict[str, Any]]
+type Parts = dict[str, dict[str, Block]]
 """For each part of the parameter, its mean and the like. A parameter without parts has the one part ""."""
 
-
-def parts_of(result: Any, caller: str) -> Parts:
-    if isinstance(result, MapResult):
-        values = {"map": result.point}
-    elif isinstance(result, Distribution):
-        values = {"mean": result.mean, "std": result.std(), "variance": result.variance()}
-    else:
-        raise InputError(
-            f"{caller} takes a MAP result, an approximation, draws of a sampler or a prior, "
-            f"not a {type(result).__name__}"
-        )
-    first = next(iter(values.values()))
-    if not isinstance(first, dict):
-        return {"": values}
-    return {name: {key: value[name] for key, value in values.items()} for name in first}
+SHOWN = ("map", "mean", "std", "lower", "upper")
 
 
-def communicator(result: Any) -> MPI.Comm:
-    return (
-        result.posterior.comm
-        if hasattr(result, "posterior")
-        else result.space.groups.world_of(result.space.comm)
+def subject_of(result: Any, caller: str) -> Any:
+    """The result that has the fields: for an assessment or a choice of weight, its approximation."""
+    if not isinstance(result, Result | Distribution):
+        raise InputError(f"{caller} takes a result or a prior, not a {type(result).__name__}")
+    inner = getattr(result, "approximation", None)
+    if isinstance(result, Objective) and inner is not None:
+        posterior = result.posterior
+        if inner is not posterior.prior and getattr(inner, "posterior", None) is not posterior:
+            return Approximation(relative_to(posterior.prior, inner, "the approximation"))
+    return result if inner is None else inner
+
+
+def vectors_of(subject: Any) -> dict[str, Block]:
+    """The MAP point; or the mean, the standard deviation and the 95 % interval. Some results have none."""
+    if isinstance(subject, StoredFields):
+        return {name: subject.vectors[name] for name in SHOWN if name in subject.vectors}
+    if isinstance(subject, MapResult):
+        return {"map": subject.whitened.space.unwrap(subject.point, "the MAP point")}
+    if not isinstance(subject, Distribution):
+        return {}
+    space = subject.space
+    mean, std = subject._mean(), np.sqrt(subject._variance())
+    columns = {"mean": mean, "std": std}
+    if not isinstance(subject, Empirical) or len(subject.draws):
+        columns |= {name: subject._quantile(level) for name, level in INTERVAL.items()}
+    return {name: Block(space, column) for name, column in columns.items()}
+
+
+def by_part(vectors: dict[str, Block]) -> Parts:
+    parts: Parts = {}
+    for key, vector in vectors.items():
+        for name, block in split(vector).items():
+            parts.setdefault(name, {})[key] = block
+    return parts
+
+
+def parts_of(given: Any, caller: str) -> Parts:
+    """Of a result, or of a field or a dict of fields, each of which is a part with the one entry ""."""
+    if isinstance(given, fem.Function):
+        given = {given.name: given}
+    if isinstance(given, Mapping):
+        fields = {name: field for name, field in given.items() if not isinstance(field, np.ndarray)}
+        return {str(name): {"": block_of(field)} for name, field in fields.items()}
+    return by_part(vectors_of(subject_of(given, caller)))
+
+
+def communicator(given: Any) -> MPI.Comm:
+    """All ranks that hold a result, or a field or a dict of them."""
+    if isinstance(given, Mapping):
+        return max(map(communicator, given.values()), key=lambda comm: comm.size, default=MPI.COMM_SELF)
+    if isinstance(given, fem.Function):
+        return groups_of(comm := given.function_space.mesh.comm).world_of(comm)
+    if posterior := getattr(given, "posterior", None):
+        return posterior.comm
+    return given.space.groups.world_of(given.space.comm) if isinstance(given, Distribution) else MPI.COMM_SELF
+
+
+def _sensors(model: Any) -> list[Sensors]:
+    given = getattr(model, "sensors", [])
+    own = list(given) if isinstance(given, list | tuple) else [given]
+    return own + [each for inner in getattr(model, "models", []) for each in _sensors(inner)]
+
+
+def sensor_places(result: Any) -> Array:
+    """Those of the point sensors, each once, with three coordinates."""
+    groups = _sensors(getattr(getattr(result, "posterior", None), "model", None))
+    places = [padded(group.points) for group in groups if isinstance(group, Points)]
+    return np.unique(np.vstack([np.empty((0, 3)), *places]), axis=0)
+
+
+def sensor_table(sensors: Sensors) -> pd.DataFrame:
+    """In the columns that `read_observations` takes."""
+    columns = {"name": sensors.names} | dict(
+        zip("xyz", getattr(sensors, "points", np.empty((0, 0))).T, strict=False)
     )
-
-
-def shown(parts: Parts) -> Parts:
-    """What a picture shows, with each field as `Patches` on rank 0. Collective."""
-    return {
-        name: {
-            key: patches(value) if isinstance(value, fem.Function) else value
-            for key, value in part.items()
-            if key != "variance"
-        }
-        for name, part in parts.items()
+    columns |= {
+        "t": sensors.times,
+        "component": getattr(sensors, "components", None),
+        "source": sensors.sources,
     }
+    return pd.DataFrame({key: v for key, v in columns.items() if v is not None}, index=range(len(sensors)))
+
+
+def data_fit(subject: Any) -> pd.DataFrame | None:
+    """For each datum: its sensor, `measured`, `predicted`, and `residual` in units of the noise. Collective.
+
+    The prediction is the MAP point's. Without one it is the mean's, which costs a solve.
+    """
+    if not (isinstance(subject, Distribution | MapResult) and hasattr(subject, "posterior")):
+        return None
+    posterior, fit = subject.posterior, earlier_map(subject)
+    prediction = fit.prediction if fit else None
+    if fit is None and isinstance(subject, Distribution):
+        with suppress(SolveError, InputError):
+            is_plain = getattr(subject, "transform", True) is None
+            mean = Block(subject.space, subject._mean())
+            with posterior.forward.at(
+                mean if is_plain else posterior.prior.coordinate(mean, "the mean")
+            ) as here:
+                prediction = here.value
+    if prediction is None:
+        return None
+    tables = list(map(sensor_table, _sensors(posterior.model)))
+    table = (
+        pd.concat(tables, ignore_index=True) if sum(map(len, tables)) == len(prediction) else pd.DataFrame()
+    )
+    if posterior.likelihood.values is not None:
+        table["measured"] = posterior.likelihood.values
+    return table.assign(predicted=prediction, residual=posterior.likelihood.residuals(prediction))

@@ -122,7 +122,7 @@ class Multigrid(Ksp):
                 f"pc_hypre_boomeramg_{key}": value for key, value in tuning.items()
             }
         super().__init__(name, defaults, given)
-        self.setups = self.iterations = 0
+        self.setups = 0
         self._is_stale = False
         self._pace = self._first_pace = 0.0  # iterations for each digit
 
@@ -143,7 +143,6 @@ class Multigrid(Ksp):
         limit = int(2 * self._first_pace * digits) + 5 if self._is_stale else int(self.options["ksp_max_it"])
         ksp.setTolerances(rtol=rtol, max_it=limit)
         ksp.solve(load, solution)
-        self.iterations += ksp.getIterationNumber()
         if ksp.getConvergedReason() < 0 and self._is_stale:
             if not self._refresh(self._matrix):
                 raise SolveError(f"multigrid could not be set up for {self._name}")

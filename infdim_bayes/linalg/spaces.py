@@ -1,6 +1,7 @@
 """Spaces that need no mesh: arrays, and products of named parts."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,21 @@ class ArraySpace(Space):
         if array.ndim and array.size != self.size:
             raise InputError(f"{name} has {array.size} numbers, but must be {self}")
         return Block(self, np.broadcast_to(array.ravel(), self.size).copy())
+
+
+def parts_of(space: Space) -> dict[str, Space]:
+    """A space without parts has the one part ""."""
+    return space.parts if isinstance(space, ProductSpace) else {"": space}
+
+
+def split(block: Block) -> dict[str, Block]:
+    """The block's rows in each of the `parts_of` its space."""
+    return block.space.split(block) if isinstance(block.space, ProductSpace) else {"": block}
+
+
+def joined(space: Space, blocks: Mapping[str, Block]) -> Block:
+    """The inverse of `split`."""
+    return space.join(blocks) if isinstance(space, ProductSpace) else blocks[""]
 
 
 def widest(comms: Iterable[MPI.Comm]) -> MPI.Comm:
@@ -79,8 +95,8 @@ class ProductSpace(Space):
     def __repr__(self) -> str:
         return f"the parts {self.parts}"
 
-    @property
-    def labels(self) -> Labels:
+    @cached_property
+    def labels(self) -> Labels:  # type: ignore[override]
         return np.concatenate(
             [
                 scramble(scramble(part.labels) + np.uint64(index))[: rows.stop - rows.start]

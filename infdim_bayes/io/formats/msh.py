@@ -7,19 +7,16 @@ for the whole process, and merges the groups that a 2.2 file gives to the elemen
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import Array, InputError
+from ...errors import Array, InputError
+from .content import NO_TAG, Block, Indices, MeshFile, Numbering
 
-type Indices = NDArray[np.int64]
 type Groups = dict[tuple[int, int], list[int]]  # (dimension, entity) -> its physical tags
-
-NO_TAG = -1
 
 
 class Kind(NamedTuple):
@@ -27,7 +24,6 @@ class Kind(NamedTuple):
 
     shape: str
     dim: int
-    degree: int
     nodes: int
 
 
@@ -36,45 +32,26 @@ _TYPES = {
     ("point", 0): {15: 1},
     ("interval", 1): {1: 2, 8: 3, 26: 4},
     ("triangle", 2): {2: 3, 9: 6, 21: 10},
-    ("quadrilateral", 2): {3: 4, 10: 9, 36: 16},
+    ("quadrilateral", 2): {3: 4, 10: 9, 16: 8, 36: 16},
     ("tetrahedron", 3): {4: 4, 11: 10, 29: 20},
-    ("hexahedron", 3): {5: 8, 12: 27, 92: 64},
-    ("prism", 3): {6: 6, 13: 18, 90: 40},
-    ("pyramid", 3): {7: 5, 14: 14, 118: 30},
+    ("hexahedron", 3): {5: 8, 12: 27, 17: 20, 92: 64},
+    ("prism", 3): {6: 6, 13: 18, 18: 15, 90: 40},
+    ("pyramid", 3): {7: 5, 14: 14, 19: 13, 118: 30},
 }
 _KINDS = {
-    number: Kind(shape, dim, degree, nodes)
+    number: Kind(shape, dim, nodes)
     for (shape, dim), types in _TYPES.items()
-    for degree, (number, nodes) in enumerate(types.items(), 1)
+    for number, nodes in types.items()
 }
 _SECTION = re.compile(rb"\$(\w+)[ \t\r]*\n")
 _HEADER = re.compile(rb"\$MeshFormat\s+(\d[\d.]*)\s+([01])\s+([48])\s")
-
-
-class Block(NamedTuple):
-    """Elements of one kind, with their nodes in Gmsh's order. One in several groups is repeated."""
-
-    kind: Kind
-    nodes: Indices
-    tags: Indices
-
-
-@dataclass(frozen=True)
-class MeshFile:
-    """What a file holds. `blocks` refer to nodes by their `numbers`, which label the rows of `points`."""
-
-    numbers: Indices
-    points: Array
-    blocks: list[Block]
-    names: dict[tuple[int, int], str]  # (dimension, tag) -> name
-    entities: Counter[int]  # dimension -> how many entities the geometry has, if the file says
 
 
 def read_msh(file: Path) -> MeshFile:
     """Read format 2.2 or 4.1, ASCII or binary."""
     content = file.read_bytes()
     version, binary, size = _format(content)
-    sections = _sections(content)
+    sections = _sections(content if binary or b"\n" in content[:4096] else content.replace(b"\r", b"\n"))
 
     def numbers(name: str, text_type: type = np.float64) -> _Numbers:
         if name not in sections:
@@ -85,14 +62,49 @@ def read_msh(file: Path) -> MeshFile:
     if version == 2:
         labels, points = _nodes_2(numbers("Nodes"))
         blocks = list(_elements_2(numbers("Elements", np.int64), names))
-        return MeshFile(labels, points, blocks, names, Counter())
+        return _content(labels, points, blocks, names, Counter())
     groups = _entities(numbers("Entities")) if "Entities" in sections else {}
     entities = Counter(dim for dim, _ in groups)
     if "PartitionedEntities" in sections:
         groups |= _entities(numbers("PartitionedEntities"))
     labels, points = _nodes_4(numbers("Nodes"))
     blocks = list(_elements_4(numbers("Elements", np.int64), groups))
-    return MeshFile(labels, points, blocks, names, entities)
+    return _content(labels, points, blocks, names, entities)
+
+
+def _content(
+    numbers: Indices,
+    points: Array,
+    blocks: list[Block],
+    names: dict[tuple[int, int], str],
+    entities: Counter[int],
+) -> MeshFile:
+    """`entities` counts those of the geometry in each dimension, if the file says."""
+    numbering = Numbering(numbers)
+    blocks = [block._replace(nodes=numbering.rows(block.nodes)) for block in blocks]
+    content = MeshFile(points, blocks, {"gmsh:physical": blocks}, names)
+    dim, has_groups = content.dim, any((block.tags != NO_TAG).any() for block in blocks)
+    named = max((group_dim for group_dim, _ in names), default=0)
+    # OpenCASCADE makes spheres and tori only as solids, so their volume does not show what was meant.
+    may_be_shell = dim == 2 and (entities[2] == 1 or not has_groups)
+    if not dim:
+        raise InputError("there are no cells; mesh the geometry, and put its domain in a physical group")
+    if (wanted := named if may_be_shell else max([named, *entities])) > dim:
+        entity = "Volume" if wanted == 3 else "Surface"
+        raise InputError(
+            f"there are only boundary elements: the model is {wanted}D, but no element is. Mesh it in "
+            f"{wanted}D and add a Physical {entity}, since Gmsh saves only the elements of physical groups. "
+            f"If the boundary is the domain, remove each {entity} from the model"
+        )
+    if dim == 2 and entities[3]:
+        content.doubts.append(
+            "the model has a volume, but only its surface has elements, so the surface is the domain"
+        )
+    if names and not has_groups:
+        content.doubts.append(
+            "its physical groups are empty; format 2.2 loses them under Mesh.SaveAll, so use 4.1"
+        )
+    return content
 
 
 def _format(content: bytes) -> tuple[int, bool, int]:
@@ -190,8 +202,6 @@ class _Numbers:
 
 
 def _kind(number: int) -> Kind:
-    if number in range(16, 20):
-        raise InputError("serendipity elements are not supported; mesh with Mesh.SecondOrderIncomplete = 0")
     if number not in _KINDS:
         raise InputError(
             f"Gmsh element type {number} is not supported; use complete elements of order 1 to 3"
@@ -218,7 +228,7 @@ def _elements_2(section: _Numbers, names: dict[tuple[int, int], str]) -> Iterato
         tags = np.abs(table[:, 0], dtype=np.int64) if tag_count else np.full(len(table), NO_TAG)
         if (kind.dim, 0) not in names:
             tags[tags == 0] = NO_TAG
-        yield Block(kind, table[:, tag_count:].astype(np.int64), tags)
+        yield Block(kind.shape, table[:, tag_count:].astype(np.int64), tags)
         left -= len(table)
     section.finish()
 
@@ -295,5 +305,5 @@ def _elements_4(section: _Numbers, groups: Groups) -> Iterator[Block]:
         nodes = section.sizes(count * (1 + kind.nodes)).reshape(count, 1 + kind.nodes)[:, 1:]
         if count:
             for tag in groups.get((dim, entity)) or [NO_TAG]:
-                yield Block(kind, nodes, np.full(count, tag))
+                yield Block(kind.shape, nodes, np.full(count, tag))
     section.finish()

@@ -1,0 +1,68 @@
+"""The values of fields at points."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from dolfinx import fem
+
+from ..core.distribution import Draws
+from ..errors import Array, InputError, finite_array
+from ..linalg.blocks import Block
+from ..linalg.spaces import split
+from .evaluation import value_size
+from .fields import FieldSpace
+from .points import PointReadings
+from .sensors import Points
+
+
+def evaluate(field: Any, points: Any) -> Any:
+    """The values of a field at points, on every rank: one row for each point, in the shape of the field's value.
+
+    Args:
+        field: A `Function`; draws, which add a first axis; or a dict of parts, whose arrays are passed through.
+        points: Coordinates or `Points`, the same on every rank. One outside the mesh is an error.
+    """
+    if isinstance(field, Mapping):
+        return {
+            name: part if isinstance(part, np.ndarray) else evaluate(part, points)
+            for name, part in field.items()
+        }
+    if isinstance(field, Draws):
+        parts = {name: values_at(block, points) for name, block in split(field.block).items()}
+        return parts.get("", parts)
+    return values_at(block_of(field), points)[0]
+
+
+def block_of(field: Any) -> Block:
+    if not isinstance(field, fem.Function):
+        raise InputError(
+            f"expected a field, such as result.mean or result.std(), not a {type(field).__name__}"
+        )
+    field = field.collapse() if len(field.function_space.component()) else field
+    space = FieldSpace(field.function_space)
+    return Block(space, field.x.array[: space.local_size].copy())
+
+
+def as_points(points: Any, space: FieldSpace) -> Points:
+    if isinstance(points, Points):
+        return points
+    coordinates = finite_array("points", points)
+    return Points(np.atleast_2d(coordinates) if space.mesh.geometry.dim > 1 else np.atleast_1d(coordinates))
+
+
+def values_at(block: Block, points: Any) -> Array:
+    """With the shape (column, point, *value), or (column, *shape) for an array."""
+    space = block.space
+    if not isinstance(space, FieldSpace):
+        return np.array([space.wrap(column, "") for column in block.array.T])
+    sensors, size = as_points(points, space), value_size(space.functions)
+    every = Points(
+        sensors.points.repeat(size, axis=0),
+        components=np.tile(np.arange(size), len(sensors)),
+        snap=sensors.snap,
+        name_row=lambda row: sensors.name_row(row // size),
+    )
+    return PointReadings(every, space)(block).T.reshape(
+        block.width, len(sensors), *space.functions.value_shape
+    )

@@ -1,0 +1,151 @@
+"""A saved result, back from its folder."""
+
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from ..core.gaussian import Prior
+from ..core.posterior import Posterior
+from ..errors import InputError
+from ..fem.fields import FieldSpace
+from ..fem.locate import bounding_boxes
+from ..inference.fingerprint import Fingerprint, data_fingerprint, first_difference, prior_fingerprint
+from ..inference.stored import StoredFields
+from ..linalg.blocks import Block, Space
+from ..linalg.spaces import ProductSpace, joined, parts_of
+from ..parallel import together
+from .files import FilePath, expanded
+from .records import Record, result_of
+from .store import Reader, outline
+from .views import SHOWN, communicator
+
+RESULT = "result.h5"
+CARRIED = (*SHOWN, "draws", "whitened", "eigenvectors")
+
+
+def problem_of(posterior: Posterior | None, prior: Prior | None) -> Fingerprint:
+    """What a result must be loaded with, beside its mesh. It costs no solve of the model."""
+    marks = prior_fingerprint(prior) if prior else {}
+    return marks | ({"weight": posterior.weight} | data_fingerprint(posterior) if posterior else {})
+
+
+def load(
+    folder: FilePath,
+    posterior: Posterior | Prior | None = None,
+    *,
+    transfer: bool = False,
+    comm: MPI.Comm = MPI.COMM_WORLD,
+) -> Any:
+    """The result that `save` wrote, on any number of ranks. All ranks call this together, and nothing is solved.
+
+    Args:
+        posterior: The result's own, or the prior that was saved. Without it, the result is `StoredFields` on the
+            stored mesh, on the ranks of `comm`.
+        transfer: If the mesh, the prior, the data, the noise or the weight differ, give `StoredFields` that are
+            interpolated on this posterior's mesh, and not an error.
+    """
+    if not isinstance(posterior, Posterior | Prior | None):
+        raise InputError(f"load takes a folder and a Posterior, not a {type(posterior).__name__}")
+    prior: Any = posterior.prior if isinstance(posterior, Posterior) else posterior
+    comm = posterior.comm if isinstance(posterior, Posterior) else communicator(prior) if prior else comm
+    with together(comm):
+        path = _file(folder)
+    with closing(Reader(path, comm)) as reader:
+        if not reader.outlines and (not reader.about["problem"] or posterior is None):
+            return result_of(Record(reader.numbers, reader.arrays()), None, prior)
+        if posterior is None:
+            parts = {name: reader.space(name, comm) for name in reader.outlines}
+            return _fields(reader, parts[""] if list(parts) == [""] else ProductSpace(parts), parts)
+        if isinstance(posterior, Posterior) and reader.numbers.keys() & {"weight_choice", "weight_path"}:
+            weight = reader.about["problem"]["weight"]
+            posterior = posterior if weight == posterior.weight else replace(posterior, weight=weight)
+        parts = parts_of(prior.space)
+        if reader.outlines and parts.keys() != reader.outlines.keys():
+            stored, ours = (
+                f"the parts {list(each)}" if "" not in each else "no parts"
+                for each in (reader.outlines, parts)
+            )
+            raise InputError(f"the parameter in {path} has {stored}, but this one has {ours}")
+        strangers = [
+            name for name, stored in reader.outlines.items() if not _is_same(stored, outline(parts[name]))
+        ]
+        difference = _mesh_difference(reader, parts, strangers) or _difference(reader, posterior, prior)
+        if difference and not (transfer and reader.outlines):
+            raise InputError(
+                f"the result in {path} is for {difference}. Pass the posterior that it was computed with; or "
+                "transfer=True, to interpolate its fields; or no posterior, to have them on their own mesh"
+            )
+        if difference or "fields" in reader.numbers:
+            sources = parts | {name: reader.space(name, parts[name].comm) for name in strangers}
+            return _fields(reader, prior.space, sources)
+        vectors = _joined(prior.space, {name: reader.vectors(name, parts[name]) for name in reader.outlines})
+        return result_of(Record(reader.numbers, reader.arrays(), vectors), posterior, prior)
+
+
+def _file(folder: FilePath) -> Path:
+    path = expanded(folder)
+    if path.is_dir() and not (path := path / RESULT).exists():
+        raise InputError(f"there is no {RESULT} in {path.parent}, so it is not a folder that save wrote")
+    if not path.is_file():
+        raise InputError(f"there is no folder {path}")
+    return path
+
+
+def _is_same(stored: dict[str, Any], ours: dict[str, Any]) -> bool:
+    return all(stored.get(key) == ours.get(key) for key in ("size", "checksum", "degree"))
+
+
+def _mesh_difference(reader: Reader, parts: dict[str, Space], strangers: list[str]) -> str | None:
+    for name in strangers:
+        stored, place = reader.outlines[name], f" of the part {name!r}" if name else ""
+        kind = "mesh or element" if "cell" in stored else "size"
+        return f"another {kind}{place}: it has {stored['size']} unknowns, and this is {parts[name]}"
+    return None
+
+
+def _difference(reader: Reader, posterior: Posterior | Prior, prior: Prior) -> str | None:
+    stored = reader.about["problem"]
+    if "data" in stored and not isinstance(posterior, Posterior):
+        return "a posterior, and this is a prior"
+    if not stored:
+        return None
+    ours = problem_of(posterior if "data" in stored else None, prior)  # type: ignore[arg-type]
+    if (name := first_difference(stored, ours)) == "weight":
+        return f"another weight ({stored['weight']!r}, not {ours['weight']!r})"
+    return name and ("other data" if name == "data" else f"another {name}")
+
+
+def _joined(space: Space, parts: dict[str, dict[str, Block]]) -> dict[str, Block]:
+    keys = next(iter(parts.values()), {})
+    return {key: joined(space, {name: vectors[key] for name, vectors in parts.items()}) for key in keys}
+
+
+def _fields(reader: Reader, space: Space, sources: dict[str, Space]) -> StoredFields:
+    """The stored vectors, read in the `sources` and carried to the parts of `space`."""
+    parts, about = {}, reader.about
+    for name, target in parts_of(space).items():
+        source = sources[name]
+        if source is not target:
+            _require_overlap(source, target)
+            about = about | {"summary": about["summary"] | {"transferred": True}}
+        carry, vectors = target.transfer_from(source), reader.vectors(name, source)
+        parts[name] = {key: carry(vectors[key]) for key in CARRIED if key in vectors}
+    arrays = {name: each for name, each in reader.arrays().items() if name in ("weights", "eigenvalues")}
+    if "weight_choice" in reader.numbers:
+        del arrays["weights"]  # they are those that were tried, and not those of draws
+    return StoredFields(_joined(space, parts), arrays, about)
+
+
+def _require_overlap(source: Space, target: Space) -> None:
+    if isinstance(source, FieldSpace) and isinstance(target, FieldSpace):
+        (low, high), (lower, upper) = (bounding_boxes(space.mesh)[1] for space in (source, target))
+        size = np.linalg.norm(upper - lower)
+        if (
+            np.linalg.norm(np.maximum(np.minimum(high, upper) - np.maximum(low, lower), 0)) < 0.01 * size
+            or (np.maximum(low, lower) - np.minimum(high, upper) > 0.01 * size).any()
+        ):
+            raise InputError(f"the stored mesh spans {low} to {high}, away from this one: {lower} to {upper}")

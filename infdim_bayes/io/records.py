@@ -1,0 +1,186 @@
+"""Each kind of result as numbers, arrays and vectors, and back. docs/results.md lists their names."""
+
+from dataclasses import asdict, dataclass, field, fields, replace
+from typing import Any
+
+import numpy as np
+
+from ..core.distribution import Empirical
+from ..core.gaussian import GaussianMeasure, Prior
+from ..core.low_rank import Approximation, LowRank
+from ..core.posterior import Posterior
+from ..inference.assessment import Assessment, Objective
+from ..inference.discrete import DiscretePosterior
+from ..inference.laplace import LaplaceApproximation
+from ..inference.mcmc import Chains
+from ..inference.packing import Packer, unpack
+from ..inference.results import Iterate, MapResult
+from ..inference.sampling.annealing import Level
+from ..inference.sampling.run import STORED
+from ..inference.smc import Particles
+from ..inference.stored import StoredFields
+from ..inference.variational import VariationalApproximation
+from ..inference.weight import WeightChoice, WeightPath
+from ..linalg.blocks import Block
+from ..linalg.spectrum import Spectrum
+
+
+@dataclass
+class Record:
+    """`numbers` has a section for each result, where one holds another."""
+
+    numbers: dict[str, dict[str, Any]] = field(default_factory=dict)
+    arrays: dict[str, np.ndarray] = field(default_factory=dict)
+    vectors: dict[str, Block] = field(default_factory=dict)
+
+    def take(self, section: str, result: Any, *without: str) -> None:
+        """The fields of a dataclass."""
+        numbers = self.numbers[section] = {}
+        for name in (each.name for each in fields(result) if each.name not in ("posterior", *without)):
+            value = getattr(result, name)
+            (self.arrays if isinstance(value, np.ndarray) else numbers)[name] = value
+
+    def give(self, section: str, kind: Any, **others: Any) -> Any:
+        arrays = {each.name: self.arrays[each.name] for each in fields(kind) if each.name in self.arrays}
+        return kind(**(arrays | self.numbers[section] | others))
+
+
+def record_of(result: Any, subject: Any) -> Record:
+    """`subject` is the result, or the approximation that it holds."""
+    record = Record()
+    if isinstance(result, Objective):
+        record.take("assessment" if isinstance(result, Assessment) else "objective", result, "approximation")
+    elif isinstance(result, WeightChoice):
+        record.take("weight_choice", result, "approximation")
+    if isinstance(subject, WeightPath | DiscretePosterior):
+        record.take("weight_path" if isinstance(subject, WeightPath) else "discrete", subject)
+    elif isinstance(subject, MapResult):
+        _take_map(record, subject)
+    elif isinstance(subject, GaussianMeasure):
+        _take_gaussian(record, subject)
+    elif isinstance(subject, Empirical):
+        _take_draws(record, subject)
+    elif isinstance(subject, StoredFields):
+        record = Record({"fields": {}}, dict(subject.arrays), dict(subject.vectors))
+    return record
+
+
+def result_of(record: Record, posterior: Any, prior: Prior) -> Any:
+    """The inverse of `record_of`. Collective."""
+    numbers = record.numbers
+    result: Any = None
+    if "discrete" in numbers:
+        return record.give("discrete", DiscretePosterior)
+    if "weight_path" in numbers:
+        return record.give("weight_path", WeightPath, posterior=posterior)
+    if "gaussian" in numbers:
+        result = _gaussian(record, posterior, prior)
+    elif "map" in numbers:
+        result = _map(record, posterior)
+    elif "chains" in numbers:
+        result = _chains(record, posterior)
+    elif "particles" in numbers:
+        own = numbers["particles"]
+        levels = [Level(**level) for level in own["levels"]]
+        result = Particles(
+            posterior, record.vectors["draws"], record.arrays["weights"], levels, own["settings"], own
+        )
+    for section, kind in (
+        ("weight_choice", WeightChoice),
+        ("assessment", Assessment),
+        ("objective", Objective),
+    ):
+        if section in numbers:
+            return record.give(section, kind, approximation=result, posterior=posterior)
+    return result
+
+
+def _take_map(record: Record, result: MapResult) -> None:
+    record.take("map", result, "point", "whitened")
+    record.numbers["map"]["history"] = list(map(asdict, result.history))
+    record.vectors |= {"whitened": result.whitened, "map": result.whitened.space.unwrap(result.point, "map")}
+
+
+def _map(record: Record, posterior: Posterior) -> MapResult:
+    point, history = record.vectors["map"], record.numbers["map"]["history"]
+    return record.give(
+        "map",
+        MapResult,
+        point=point.space.wrap(point.array[:, 0], "map"),
+        history=tuple(Iterate(**iterate) for iterate in history),
+        whitened=record.vectors["whitened"],
+        posterior=posterior,
+    )
+
+
+def _take_gaussian(record: Record, result: GaussianMeasure) -> None:
+    record.numbers["gaussian"] = {"is_transformed": result.transform is not None}
+    if not isinstance(result, Approximation):
+        return
+    record.vectors |= {"whitened": result.gaussian.mean, "eigenvectors": result.gaussian.vectors}
+    record.vectors["gaussian_variance"] = Block(result.space, result.variances)
+    record.arrays["eigenvalues"] = result.gaussian.values
+    if result.assessment is not None:
+        record.take("verdict", result.assessment, "approximation")
+    if isinstance(result, LaplaceApproximation):
+        _take_map(record, result.map)
+        record.take("spectrum", result.spectrum, "values", "vectors")
+        record.numbers["laplace"] = {"hessian": result.hessian, "tolerance": result.tolerance}
+    elif isinstance(result, VariationalApproximation):
+        record.numbers["variational"] = result.summary() | {"settings": result.settings}
+        record.arrays["objectives"] = result.history
+
+
+def _gaussian(record: Record, posterior: Posterior, prior: Prior) -> GaussianMeasure:
+    numbers, vectors = record.numbers, record.vectors
+    result: Any = prior
+    if "whitened" in vectors:
+        gaussian = LowRank(prior, vectors["whitened"], record.arrays["eigenvalues"], vectors["eigenvectors"])
+        variances = vectors["gaussian_variance"].array[:, 0]
+        if "laplace" in numbers:
+            spectrum = record.give("spectrum", Spectrum, values=gaussian.values, vectors=gaussian.vectors)
+            result = LaplaceApproximation(
+                _map(record, posterior), spectrum, **numbers["laplace"], variances=variances
+            )
+        elif own := numbers.get("variational"):
+            history = record.arrays["objectives"]
+            result = VariationalApproximation(gaussian, posterior, history, own["settings"], own, variances)
+        else:
+            result = Approximation(gaussian, variances)
+        if "verdict" in numbers:
+            result.assessment = record.give("verdict", Assessment)
+    return (
+        result.untransformed() if result.transform and not numbers["gaussian"]["is_transformed"] else result
+    )
+
+
+def _take_draws(record: Record, result: Empirical) -> None:
+    record.vectors["draws"], record.arrays["weights"] = result.draws.block, result.weights
+    if isinstance(result, Particles):
+        levels = list(map(asdict, result.levels))
+        record.numbers["particles"] = result.summary() | {"settings": result.settings, "levels": levels}
+    elif isinstance(result, Chains):
+        packer = Packer(result.posterior)
+        tree = packer.pack(replace(result.run, kept=[], notes=[], statistics=[]))
+        record.numbers["chains"] = {"settings": result.settings, "traces": list(result.traces), "state": tree}
+        record.vectors["state"] = Block(result.space, np.hstack([block.array for block in packer.blocks]))
+        record.arrays |= {f"state/arr_{index}": array for index, array in enumerate(packer.arrays)}
+        record.arrays |= {f"traces/{index}": trace for index, trace in enumerate(result.traces.values())}
+        record.arrays |= {f"statistics/{name}": values for name, values in result.statistics.items()}
+
+
+def _chains(record: Record, posterior: Posterior) -> Chains:
+    def under(group: str) -> dict[str, np.ndarray]:
+        return {
+            name.partition("/")[2]: each
+            for name, each in record.arrays.items()
+            if name.startswith(f"{group}/")
+        }
+
+    own, state = record.numbers["chains"], record.vectors["state"].array
+    run = unpack(
+        own["state"], posterior, lambda first, width: state[:, first : first + width], under("state"), STORED
+    )
+    traces = {name: record.arrays[f"traces/{index}"] for index, name in enumerate(own["traces"])}
+    kept = [record.vectors["draws"]] * bool(record.vectors["draws"].width)
+    return Chains(replace(run, kept=kept, notes=[traces], statistics=[under("statistics")]), own["settings"])

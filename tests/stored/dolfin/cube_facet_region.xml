@@ -1,0 +1,36 @@
+<dolfin><mesh_function type="uint" dim="2" size="34">
+<entity index="0" value="0"/>
+<entity index="1" value="0"/>
+<entity index="2" value="0"/>
+<entity index="3" value="0"/>
+<entity index="4" value="5"/>
+<entity index="5" value="0"/>
+<entity index="6" value="0"/>
+<entity index="7" value="0"/>
+<entity index="8" value="5"/>
+<entity index="9" value="0"/>
+<entity index="10" value="0"/>
+<entity index="11" value="0"/>
+<entity index="12" value="0"/>
+<entity index="13" value="0"/>
+<entity index="14" value="0"/>
+<entity index="15" value="0"/>
+<entity index="16" value="0"/>
+<entity index="17" value="0"/>
+<entity index="18" value="5"/>
+<entity index="19" value="0"/>
+<entity index="20" value="0"/>
+<entity index="21" value="0"/>
+<entity index="22" value="5"/>
+<entity index="23" value="0"/>
+<entity index="24" value="0"/>
+<entity index="25" value="0"/>
+<entity index="26" value="0"/>
+<entity index="27" value="0"/>
+<entity index="28" value="0"/>
+<entity index="29" value="0"/>
+<entity index="30" value="0"/>
+<entity index="31" value="0"/>
+<entity index="32" value="0"/>
+<entity index="33" value="0"/>
+</mesh_function></dolfin>
