@@ -14,7 +14,7 @@ from dolfinx import fem
 import infdim_bayes as ib
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--mesh", default=ib.EXAMPLES / "aquifer.msh", help="a Gmsh mesh")
+parser.add_argument("--mesh", default=ib.EXAMPLES / "aquifer.msh", help="a mesh file")
 parser.add_argument(
     "--observations", default=ib.EXAMPLES / "aquifer_heads.csv", help="a table: x, y, value, std"
 )
@@ -34,8 +34,7 @@ domain = ib.read_mesh(args.mesh)
 data = ib.read_observations(args.observations, std=args.noise)
 V = fem.functionspace(domain.mesh, ("Lagrange", 2))
 Q = fem.functionspace(domain.mesh, ("Lagrange", 1))
-facets = domain.facets(args.river or ("river" if "river" in domain.physical_groups else 1))
-river = fem.dirichletbc(0.0, fem.locate_dofs_topological(V, domain.facet_tags.dim, facets), V)
+river = domain.dirichlet(V, 0.0, on=args.river or ("river" if "river" in domain.physical_groups else 1))
 recharge = fem.Constant(domain.mesh, np.float64(args.recharge))
 
 
@@ -48,6 +47,6 @@ prior = ib.MaternPrior(Q, std=args.std, length=args.length or domain.diameter / 
 posterior = ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std))
 
 approximation = ib.laplace(posterior)
-ib.save(args.output, approximation)
+ib.save(args.output, approximation, title="Log transmissivity of the aquifer")
 if domain.mesh.comm.rank == 0:
-    print(f"{approximation}\nThe fields, summary.json and overview.png are in {args.output}")
+    print(f"{approximation}\nreport.html, summary.json and the fields are in {args.output}")

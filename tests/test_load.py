@@ -56,7 +56,8 @@ def test_results_of_format_1_that_three_ranks_saved(comm, folder):
     archive = Path(__file__).parent / "stored" / "results-1.tar.xz"
     on_root(comm, lambda: shutil.unpack_archive(archive, folder, filter="data"))
     posterior = saved.problem(comm)
-    assert len(kept := sorted(folder.iterdir())) == 12
+    kept = sorted(folder.iterdir())
+    assert len(kept) == 12
     for path in kept:
         result, expected = ib.load(path, posterior), json.loads((path / "expected.json").read_text())
         assert_allclose(saved.numbers(result), expected["numbers"], rtol=1e-9, atol=1e-11)

@@ -345,10 +345,8 @@ def test_public_meshes_run_an_inversion(comm, public_data):
         nodes = np.unique(np.vstack(comm.allgather(space.tabulate_dof_coordinates())).round(12), axis=0)
         x, lower = ufl.SpatialCoordinate(grid)[0], fem.Constant(grid, nodes[:, 0].min())
 
-        def form(u, m, v):
-            return (
-                reach * ufl.exp(m) * ufl.inner(ufl.grad(u), ufl.grad(v)) + (u - (x - lower) / reach**0.5) * v
-            ) * ufl.dx
+        def form(u, m, v, reach=reach, load=(x - lower) / reach**0.5):
+            return (reach * ufl.exp(m) * ufl.inner(ufl.grad(u), ufl.grad(v)) + (u - load) * v) * ufl.dx
 
         sensors = ib.Points(nodes[:: len(nodes) // 8])
         model = ib.SteadyPDE(form, state=space, parameter=space, observe=sensors, quadrature_degree=2)

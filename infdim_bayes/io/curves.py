@@ -84,6 +84,7 @@ def _draw_progress(axes: Any, values: list[float], labels: dict[str, str]) -> No
 def _draw_bars(axes: Any, heights: Array) -> None:
     axes.stairs(heights, np.arange(len(heights) + 1) - 0.5, fill=True)
     axes.set(xlabel="outcome", ylabel="probability")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
 def _draw_spectrum(axes: Any, eigenvalues: Array) -> None:
@@ -153,7 +154,8 @@ def _draw_trade(axes: Any, path: WeightPath) -> None:
 def _draw_choice(axes: Any, choice: WeightChoice) -> None:
     axes.plot(choice.weights, choice.log_densities - choice.log_densities.max(), "o-")
     axes.axvline(choice.weight, color="grey", linestyle="--")
-    axes.set(xscale="log", yscale="symlog", xlabel="weight w", ylabel="held-out log density, less the best")
+    axes.set(xscale="log", xlabel="weight w", ylabel="held-out log density, less the best")
+    axes.set_yscale("symlog" if np.ptp(choice.log_densities) > 30 else "linear")
 
 
 def traces(chains: Chains) -> Figure:

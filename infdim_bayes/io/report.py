@@ -94,17 +94,13 @@ def _findings(scene: Scene, about: dict[str, Any]) -> list[tuple[str, str, str]]
     """The questions that a reader asks first: each with a grade (good, open or bad) and an answer."""
     summary, assessment, findings = about["summary"], about["assessment"] or {}, []
     if "converged" in summary:
-        reason = summary.get("diagnosis", "The search stopped early").removeprefix("NOT converged: ")
-        answer = (
-            "Yes."
-            if summary["converged"]
-            else f"No: {reason[0].lower()}{reason[1:]}. Do not rely on this result."
-        )
+        reason = summary.get("diagnosis", "the search stopped early").removeprefix("NOT converged: ")
+        answer = "Yes." if summary["converged"] else f"No: {reason}. Do not rely on this result."
         findings.append(("good" if summary["converged"] else "bad", "Did the computation converge?", answer))
     if scene.fit is not None:
         findings.append(_fit_finding(scene.fit["residual"].to_numpy()))
     if "effective_dimension" in summary:
-        answer = f"The {summary['observations']} measurements determine about {summary['effective_dimension']:.3g} "
+        answer = f"The {summary['observations']} measurements determine about {summary['effective_dimension']:.0f} "
         answer += "independent features of the unknown. The rest of the estimate comes from the prior."
         findings.append(("open", "How much do the data tell?", answer))
     question = "Can the uncertainty be trusted?"

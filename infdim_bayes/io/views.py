@@ -87,10 +87,12 @@ def communicator(given: Any) -> MPI.Comm:
     return given.space.groups.world_of(given.space.comm) if isinstance(given, Distribution) else MPI.COMM_SELF
 
 
-def _sensors(model: Any) -> list[Sensors]:
-    given = getattr(model, "sensors", [])
-    own = list(given) if isinstance(given, list | tuple) else [given]
-    return own + [each for inner in getattr(model, "models", []) for each in _sensors(inner)]
+def _sensors(model: Any) -> list[Sensors | None]:
+    """In the order of the data. None stands for a model that has none."""
+    if hasattr(model, "models"):
+        return [each for inner in model.models for each in _sensors(inner)]
+    given = getattr(model, "sensors", None)
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def sensor_places(result: Any) -> Array:
@@ -132,7 +134,9 @@ def data_fit(subject: Any) -> pd.DataFrame | None:
                 prediction = here.value
     if prediction is None:
         return None
-    tables = list(map(sensor_table, _sensors(posterior.model)))
+    groups = _sensors(posterior.model)
+    rest = pd.DataFrame(index=range(len(prediction) - sum(len(each) for each in groups if each)))
+    tables = [sensor_table(each) if each else rest for each in groups]
     table = (
         pd.concat(tables, ignore_index=True) if sum(map(len, tables)) == len(prediction) else pd.DataFrame()
     )
