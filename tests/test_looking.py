@@ -92,6 +92,24 @@ def test_a_result_as_a_table(comm, folder):
     assert ib.tabulate(on_arrays().prior)["name"].tolist() == [f"m[{i}]" for i in range(5)]
 
 
+def test_points_are_taken_by_the_names_of_their_columns(comm):
+    field = field_of(square(comm), lambda x: x[0])
+    frame = pd.DataFrame({"Y": [0.1], "value": [5.0], "Name": ["A"], "x": [0.9]})
+    for points in (frame, frame.set_index("Name"), ib.read_observations(frame)):
+        assert_allclose(ib.evaluate(field, points), [0.9])
+        assert ib.tabulate(field, points).iloc[0, :3].tolist() == ["A", 0.9, 0.1]
+    assert_allclose(ib.evaluate(field, pd.DataFrame([[0.9, 0.1]])), [0.9])
+    with pytest.raises(ib.InputError, match=r"the columns \['y'\]"):
+        ib.evaluate(field, frame.drop(columns="x"))
+
+
+@pytest.mark.parametrize("attributes", [{"_FillValue": -9}, {"nodata": "-9"}, {"missing_value": [-8, -9]}])
+def test_the_fill_value_of_a_data_array_is_a_gap(comm, attributes):
+    space, grid = square(comm), xarray.DataArray([2, -9], {"x": [0, 1]}, attrs=attributes)
+    assert_allclose(whole(ib.from_grid(space, grid, outside="nearest")), 2)
+    assert_allclose(whole(ib.from_grid(space, grid, nodata=2, outside="nearest")), -9)
+
+
 def test_names_stay_text_in_tables(comm, folder):
     field = field_of(square(comm), lambda x: -x[0], "=1+1")
     sensors = ib.Points([[0.5, 0.5], [0.25, 0]], names=["=1+1", "B 2"])

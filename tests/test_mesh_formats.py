@@ -48,6 +48,44 @@ def test_files_of_legacy_dolfin(comm, name, facets):
         ib.read_mesh(LEGACY / f"{name}.xml.gz", comm, cell_tags=other)
 
 
+@pytest.mark.parametrize("numbering", [sorted, list])
+def test_inner_facets_of_legacy_dolfin(comm, written, numbering):
+    points = np.array([(i, j) for j in range(9) for i in range(9)])
+    cells = [(a, a + step, a + 10) for a in range(72) if a % 9 < 8 for step in (1, 9)]
+    edges = numbering(dict.fromkeys(edge for a, b, c in cells for edge in ((b, c), (a, c), (a, b))))
+    text = "".join(f'<vertex index="{i}" x="{x}" y="{y}"/>' for i, (x, y) in enumerate(points))
+    text += "".join(
+        f'<triangle index="{i}" v0="{a}" v1="{b}" v2="{c}"/>' for i, (a, b, c) in enumerate(cells)
+    )
+    path, centres = written(f"<dolfin>{text}</dolfin>", "a.xml"), points[edges].mean(axis=1)
+
+    def read(marks):
+        text = "".join(f'<entity index="{i}" value="{mark:d}"/>' for i, mark in enumerate(marks.tolist()))
+        tags = written(f'<mesh_function dim="1">{text}</mesh_function>', "tags.xml")
+        return ib.read_mesh(path, comm, facet_tags=tags)
+
+    (x, y), ring = centres.T, (np.abs(points[edges] - 4).max(axis=2) == 2).all(axis=1)
+    for marks in (x == 4, y == 4, x == 0, ring & (np.abs(centres - 4).max(axis=1) == 2)):
+        assert sorted(middles(read(marks), 1, 1)[:, :2].tolist()) == sorted(centres[marks].tolist())
+    with pytest.raises(ib.InputError, match="number facets in two ways"):
+        read((x == 4) & (y == 4.5))
+
+
+def test_xdmf_with_tags_alone(comm, folder):
+    grid = mesh.create_unit_square(comm, 3, 3)
+    grid.topology.create_connectivity(1, 2)
+    tags = mesh.meshtags(grid, 1, mesh.locate_entities(grid, 1, lambda x: x[0] == 0), 5)
+    with dolfinx.io.XDMFFile(comm, folder / "tags.xdmf", "w") as file:
+        file.write_meshtags(tags, grid.geometry)
+    for name, each in (("a", grid), ("b", mesh.create_unit_square(comm, 1, 1))):
+        with dolfinx.io.XDMFFile(comm, folder / f"{name}.xdmf", "w") as file:
+            file.write_mesh(each)
+    domain = ib.read_mesh(folder / "a.xdmf", comm, facet_tags=folder / "tags.xdmf")
+    assert middles(domain, 1, 5)[:, 0].tolist() == [0] * 3
+    with pytest.raises(ib.InputError, match="no points, and are for another mesh"):
+        ib.read_mesh(folder / "b.xdmf", comm, facet_tags=folder / "tags.xdmf")
+
+
 @pytest.mark.split
 @pytest.mark.parametrize("cell", ["triangle", "hexahedron"])
 def test_xdmf_of_dolfinx(comm, folder, cell):
@@ -114,6 +152,29 @@ def test_vtu_with_several_arrays_and_separate_cells(comm, folder):
     assert ib.read_mesh(folder / "a.vtu", comm, tag_array="layer").counts == {(2, 1): 1, (2, 2): 1}
     with pytest.raises(ib.InputError, match=r"no array of tags named 'rock'.*layer"):
         ib.read_mesh(folder / "a.vtu", comm, tag_array="rock")
+
+
+@pytest.mark.parametrize(
+    ("option", "kind", "corners", "cause"),
+    [
+        ('compressor="vtkLZ4DataCompressor"', 12, 8, "LZ4"),
+        ("", 11, 8, "type voxel"),
+        ("", 8, 4, "type pixel"),
+    ],
+)
+def test_vtu_names_what_is_not_supported(comm, written, option, kind, corners, cause):
+    def array(name, values, more='type="Int64"'):
+        return f'<DataArray Name="{name}" {more} format="ascii">{" ".join(map(str, values))}</DataArray>'
+
+    points = array("Points", CUBE.ravel(), 'type="Float64" NumberOfComponents="3"')
+    cells = array("connectivity", range(corners)) + array("offsets", [corners]) + array("types", [kind])
+    text = (
+        f'<VTKFile type="UnstructuredGrid" version="1.0" {option}><UnstructuredGrid>'
+        f'<Piece NumberOfPoints="8" NumberOfCells="1"><Points>{points}</Points><Cells>{cells}</Cells></Piece>'
+        "</UnstructuredGrid></VTKFile>"
+    )
+    with pytest.raises(ib.InputError, match=f"{cause}.* not supported"):
+        ib.read_mesh(written(text, "a.vtu"), comm)
 
 
 def test_vtu_of_dolfinx(tmp_path):
@@ -218,6 +279,49 @@ def test_an_abaqus_assembly(comm, written):
     twice = ASSEMBLY.replace("*End Instance", "*End Instance\n*Instance, name=B, part=Plate\n*End Instance")
     with pytest.raises(ib.InputError, match="2 instances"):
         ib.read_mesh(written(twice, "a.inp"), comm)
+
+
+SCOPES = """*Part, name=Part-1
+*Node
+1, 0, 0
+2, 1, 0
+3, 2, 0
+4, 0, 1
+5, 1, 1
+6, 2, 1
+*Element, type=CPS4R
+1, 1, 2, 5, 4
+2, 2, 3, 6, 5
+*Elset, elset=Set-1
+1,
+*Elset, elset=Copy
+Set-1,
+*End Part
+*Assembly
+*Instance, name=Part-1-1, part=Part-1
+*End Instance
+*Elset, elset=Set-1, instance=Part-1-1
+2,
+*Surface, type=ELEMENT, name=Left
+Part-1-1.Set-1, S4
+*Surface, type=ELEMENT, name=Free
+Set-1,
+*End Assembly
+"""
+
+
+def test_abaqus_scopes_and_free_faces(comm, written):
+    domain = ib.read_mesh(written(SCOPES, "a.inp"), comm)
+    for dim, name, x in [
+        (2, "Part-1-1.Set-1", [0.5]),
+        (2, "Copy", [0.5]),
+        (2, "Set-1", [1.5]),
+        (1, "Left", [0]),
+        (1, "Free", [1.5, 1.5, 2]),
+    ]:
+        assert sorted(middles(domain, dim, name)[:, 0]) == x
+    with pytest.warns(UserWarning, match="the surface 'Free' is left out"):
+        ib.read_mesh(written(SCOPES.replace("CPS4R", "S4R"), "a.inp"), comm)
 
 
 @pytest.mark.parametrize("suffix", ["xdmf", "h5", "xml", "vtu", "exo", "inp"])

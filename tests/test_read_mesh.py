@@ -182,6 +182,13 @@ BAD = {
     "node 3, which is not defined": typed(NODES, ["2 0 70 5 3"]),
     "node 5 is defined twice": typed([*NODES, "5 0 0 0"], CELLS),
     "degenerate": typed(NODES, ["2 0 70 5 5"]),
+    r"triangle with the corners \(0, 0\), \(2, 0\), \(1, 0\) is degenerate": typed(
+        [*NODES, "3 2 0 0"], [*CELLS, "2 0 70 3 5"]
+    ),
+    "triangle.*flat": typed([f"{i} 500000.{i} 5000000.{3 * i} 0" for i in (1, 2, 3)], ["2 0 1 2 3"]),
+    "quadrilateral.*folded": typed(NODES, ["3 0 70 5 2 1000000000000"]),
+    "quadrilateral.*not convex": typed([*NODES, "3 0.2 0.2 0"], ["3 0 70 5 3 2"]),
+    "tetrahedron.*flat": typed(NODES, ["4 0 70 5 2 1000000000000"]),
     "cells overlap": typed([*NODES, "3 2 1 0"], [*CELLS, "2 0 70 1000000000000 3"]),
     "not conforming": typed([f"{i} {i} 0 0" for i in range(4)], ["8 0 0 2 1", "8 0 1 3 2"]),
     "not finite": SQUARE.replace("5 1 0 0", "5 nan 0 0"),
@@ -197,6 +204,12 @@ BAD = {
 def test_bad_content(comm, written, cause):
     with pytest.raises(InputError, match=f"model.msh: .*{cause}"):
         read_mesh(written(BAD[cause]), comm)
+
+
+def test_thin_cells_of_either_orientation_and_straight_angles(comm, written):
+    nodes = ["1 0 0 0", "2 1 0 0", "3 1 1e-8 0", "4 0 1e-8 0", "5 2 0 0", "6 1.5 0.5e-8 0"]
+    domain = read_mesh(written(typed(nodes, ["3 0 1 4 3 2", "3 0 2 5 6 3"])), comm)
+    assert domain.mesh.topology.index_map(2).size_global == 2
 
 
 def test_bad_paths(comm, folder, written):

@@ -114,6 +114,23 @@ def test_empty_readings_are_dropped_and_rows_keep_their_lines(read):
     assert pickle.loads(pickle.dumps(data)).sensors.name_row(1) == "row 1 (line 10 of heads.csv)"
 
 
+def test_text_that_is_no_remark_summary_or_label(read):
+    names = read("x,value,name\n1,2,Well # 3\n3,4,Well # 4\n").sensors.names
+    assert names.tolist() == ["Well # 3", "Well # 4"]
+    assert read("x value name\n1 2 A # checked\n").sensors.names.tolist() == ["A"]
+    assert len(read("name,x,value\nA,1,2\n# wet, 2 days, windy\nB,3,4\n").values) == 2
+    assert len(read("x,value,statistic\n1,2,mean\n3,4,max\n").values) == 2
+    assert len(read("x,value,quality\n" + "1,2,good\n3,4,average\n" * 8).values) == 16
+    assert len(read("name,x,value\nA,1,2\nSüd,3,\n".encode("cp1252")).values) == 1
+
+
+def test_a_label_with_a_hash_in_a_workbook(tmp_path):
+    with pytest.raises(InputError, match="row 3, column 'name': '#B2' may be a label"):
+        read_observations(
+            workbook(tmp_path / "a.xlsx", a=[["name", "x", "value"], ["A", 1, 2], ["#B2", 3, 4]])
+        )
+
+
 def test_named_columns(read):
     data = read(
         "East,x,z,t,T,source\n1,2,3,4,5,USGS\n", columns={"x": "east", "y": "x", "value": "T", "source": None}
@@ -158,6 +175,13 @@ def test_decimal_option_settles_an_ambiguous_file(read):
         ('x,value,note\n1,2,"\n3,4,"\n', "line 2: a quote is not closed"),
         ("well,x,value\nA,1,2\n#2,3,4\n", "line 3, column 'well': '#2' may be a label or a comment"),
         ("well,x,value\nA,1,2\nTotal,1,2\n", "line 3: 'Total' is a summary"),
+        ("name,x,value\nA,1,2\n#B2,3,4\n", "line 3, column 'name': '#B2' may be a label or a comment"),
+        ("name;x;value\nA;1;2\n# 2;0,3;4\n", "line 3, column 'name': '# 2' may be a label or a comment"),
+        ("name,x,value\nA,1,2\nMean,1,2\nCV,1,2\n", "line 3: 'Mean' is a summary"),
+        ("x,value,well\n1,2,A\n1,2,Std. dev.\n", "line 3: 'Std. dev.' is a summary"),
+        ("x,value,std,note\n1,980.5,2,\n3,1,234.5,2,\n", "line 3: the count of columns is 5, but 4"),
+        ("name;x;value\nSüd;1;2\n".encode("cp1252"), "line 2, column 'name': .*save the file as UTF-8"),
+        ("x;Höhe\n1;2\n".encode("cp1252"), "line 1: there is no column 'value'.*save the file as UTF-8"),
         ("1,2\n3,4\n", "there is no header"),
         (" \n", "there is no header"),
         ("x,value\n1,\n", "there are no readings"),

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from dolfinx import fem, mesh
 from helpers import at_vertices
-from linear import square
+from linear import on_a_mesh, square
 from mpi4py import MPI
 from numpy.testing import assert_allclose
 from problems import darcy2d
@@ -80,6 +80,17 @@ def test_a_second_save_replaces_the_first_and_nothing_else(comm, folder):
         written |= {"result.h5", "report.html", "fit.csv"}
         assert set(contents(folder)) == {"notes.txt", *written}
         assert "map" in pieces(folder)[0]
+
+
+def test_stored_fields_do_not_replace_a_full_result(comm, folder, monkeypatch):
+    monkeypatch.setattr("infdim_bayes.io.report.write_report", lambda *_: None)
+    ib.save(folder / "full", ib.find_map(on_a_mesh(comm).posterior()))
+    before, fields = contents(folder / "full"), ib.load(folder / "full", comm=comm)
+    with pytest.raises(ib.InputError, match="with its posterior, or save in another folder"):
+        ib.save(folder / "full", fields)
+    assert contents(folder / "full") == before
+    for _ in range(2):
+        ib.save(folder / "fields", fields)
 
 
 def test_a_failed_save_leaves_the_earlier_one(comm, folder, monkeypatch):

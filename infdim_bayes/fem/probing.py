@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from dolfinx import fem
 
 from ..core.distribution import Draws
@@ -21,7 +22,8 @@ def evaluate(field: Any, points: Any) -> Any:
 
     Args:
         field: A `Function`; draws, which add a first axis; or a dict of parts, whose arrays are passed through.
-        points: Coordinates or `Points`, the same on every rank. One outside the mesh is an error.
+        points: Coordinates, `Points`, `Observations` or a DataFrame with the columns x, y and z, the same on every
+            rank. One outside the mesh is an error.
     """
     if isinstance(field, Mapping):
         return {
@@ -45,10 +47,24 @@ def block_of(field: Any) -> Block:
 
 
 def as_points(points: Any, space: FieldSpace) -> Points:
-    if isinstance(points, Points):
-        return points
+    if isinstance(sensors := getattr(points, "sensors", points), Points):
+        return sensors
+    if isinstance(points, pd.DataFrame) and (named := _by_name(points)) is not None:
+        return named
     coordinates = finite_array("points", points)
     return Points(np.atleast_2d(coordinates) if space.mesh.geometry.dim > 1 else np.atleast_1d(coordinates))
+
+
+def _by_name(frame: pd.DataFrame) -> Points | None:
+    """None if no column is named as a coordinate: they are then taken in their order."""
+    frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
+    frame = frame.rename(columns=lambda name: str(name).strip().casefold())
+    if not (axes := sorted(name for name in frame if name in ("x", "y", "z"))):
+        return None
+    if axes != list("xyz"[: len(axes)]):
+        raise InputError(f"points has the columns {axes}, but needs x; x and y; or x, y and z, once each")
+    names = frame[["name"]].iloc[:, 0].astype(object).fillna("") if "name" in frame else None
+    return Points(frame[axes].to_numpy(), names=names)
 
 
 def values_at(block: Block, points: Any) -> Array:

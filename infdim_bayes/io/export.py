@@ -26,7 +26,7 @@ def tabulate(result: Any, points: Any = None) -> pd.DataFrame:
 
     Args:
         result: Any result, a field, or a dict of fields. Of a result that has no field, the rows are its numbers.
-        points: Coordinates or `Points`, whose names are kept. By default, the nodes.
+        points: As for `evaluate`; their names are kept. By default, the nodes.
     """
     parts = parts_of(result, "tabulate")
     fields = {name: part for name, part in parts.items() if isinstance(_space(part), FieldSpace)}

@@ -24,6 +24,7 @@ from .workbooks import WORKBOOKS, as_text, sheets_as_text
 MAX_BYTES = 2**28
 COLUMNS = ("x", "y", "z", "t", "component", "source", "value", "std", "name")
 
+_UNDECODED = "\N{REPLACEMENT CHARACTER}"
 _NO_READING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none"}
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+")
 _MARK = re.compile(r"([.,])\d+([eEdD][+-]?\d+)?$")
@@ -116,6 +117,9 @@ def _observations(table: _Table, origin: str, std: ArrayLike | None, decimal: st
     if not any(keep):
         raise InputError(f"there are no readings in the column {table.names['value']!r}")
     table = table.select(keep)
+    for row, name in enumerate(table.cells.get("name", []) if table.unit == "line" else []):
+        if _UNDECODED in name:
+            raise table.error("name", row, "has a character that is not UTF-8; save the file as UTF-8")
     names = table.cells.pop("name", None)
     mark = decimal or _decimal_mark(table)
     data = {key: _numbers(table, key, mark) for key in table.cells}
@@ -222,9 +226,10 @@ def _positions(names: list[str], renamed: dict[str, str | None], place: str) -> 
         *["y"] * ("z" in positions),
     ]
     if missing := [key for key in required if key not in positions]:
+        advice = ". The header is not UTF-8; save the file as UTF-8" * (_UNDECODED in "".join(names))
         raise InputError(
             f"{place}: there is no column {renamed.get(missing[0]) or missing[0]!r} among "
-            f'{str(names)[:300]}; name yours with columns={{"{missing[0]}": "..."}}'
+            f'{str(names)[:300]}; name yours with columns={{"{missing[0]}": "..."}}{advice}'
         )
     return positions
 

@@ -7,6 +7,7 @@ import re
 import shutil
 import tempfile
 from collections.abc import Mapping
+from contextlib import closing
 from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
@@ -20,6 +21,7 @@ from ..core.low_rank import Approximation
 from ..errors import InputError
 from ..fem.fields import FieldSpace
 from ..inference.assessment import Objective
+from ..inference.stored import StoredFields
 from ..linalg.blocks import Block
 from ..linalg.storage import flush_folder
 from ..locks import locked
@@ -43,6 +45,7 @@ def save(
     """Write a result or a prior: `result.h5` for `load`, `report.html`, `summary.json`, fields and pictures.
 
     An earlier result in the folder is replaced, once the new one is complete. No other file is touched.
+    `StoredFields` do not replace a full result.
     All ranks call this together, and must see the same folder.
 
     Args:
@@ -52,6 +55,8 @@ def save(
     if not isinstance(folder, str | os.PathLike):
         raise InputError(f"save takes a folder and then a result, but got a {type(folder).__name__} first")
     subject, comm, target = subject_of(result, "save"), communicator(result), expanded(folder).absolute()
+    if isinstance(result, StoredFields):
+        on_root(comm, lambda: _keep_full_result(target))
     record, shown = record_of(result, subject), vectors_of(subject)
     record.vectors |= shown
     parts, about = by_part(shown), _about(result, subject, comm)
@@ -73,6 +78,21 @@ def save(
         on_root(comm, lambda: _move(draft, target))
     finally:
         on_root(comm, lambda: shutil.rmtree(draft, ignore_errors=True))
+
+
+def _keep_full_result(target: Path) -> None:
+    """Fields may replace fields, or a prior that came with no numbers of the user's."""
+    try:
+        with closing(store.Reader(target / RESULT, MPI.COMM_SELF)) as earlier:
+            is_bare_prior = earlier.about["title"] == "Prior" and not earlier.about.get("own_numbers")
+            is_full = not (is_bare_prior or "fields" in earlier.numbers)
+    except InputError:  # there is none, or none that could be loaded
+        return
+    if is_full:
+        raise InputError(
+            f"{target} holds a full result, of which StoredFields are only a part, so it is kept; "
+            "load it with its posterior, or save in another folder"
+        )
 
 
 def _about(result: Any, subject: Any, comm: MPI.Comm) -> dict[str, Any]:

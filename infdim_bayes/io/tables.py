@@ -3,7 +3,9 @@
 import csv
 import io
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,11 +13,14 @@ from ..errors import InputError
 
 MAX_LINES = 5_000_000
 HEADER_LINES = 1000  # the header is among this many lines
+SUMMARY_ROWS = 10  # a summary is among this many last rows
 
 # A spreadsheet's errors, such as #N/A and #DIV/0!, are cells and not comments.
 _COMMENT = re.compile(r'^[ \t]*"?#(?!N/A|NAME\?|[A-Z/0]+!).*', re.MULTILINE)
 _NUMERAL = re.compile(r"[+-]?\.?\d[\d.eEdD+-]*")
-_SUMMARIES = {"total", "totals", "sum", "mean", "average"}
+_ANY_NUMBER = re.compile(r"[+\N{MINUS SIGN}-]?[.,]?\d[\d.,'\seEdD+-]*")
+_SUMMARIES = {"total", "totals", "sum", "mean", "average", "median", "count"}
+_SUMMARIES |= {"std", "stdev", "stddev", "min", "minimum", "max", "maximum"}
 
 
 class Header(NamedTuple):
@@ -108,19 +113,41 @@ def read_columns(
     width = header.width
     cells: dict[str, list[str]] = {key: [] for key in positions}
     targets = [(cells[key], position) for key, position in positions.items()]
-    lines, label = [], ""
+    lines = []
+    lengths: dict[int, int] = {}  # the first line that has each
+    last: deque[tuple[int, list[str]]] = deque(maxlen=SUMMARY_ROWS)
     for line, row in _records(body, header.delimiter, header.line + 1, width):
         if not any(row):
             continue
         if len(row) < width or (any(row[width:]) and not _has_remark(row, header)):
             raise InputError(f"line {line}: the count of columns is {len(row)}, but {width} in the header")
         lines.append(line)
-        label = row[0]
+        lengths.setdefault(len(row), line)
+        last.append((line, row))
         for column, position in targets:
             column.append(row[position])
-    if label.lower().rstrip(":") in _SUMMARIES:
-        raise InputError(f"line {lines[-1]}: {label!r} is a summary, not a reading; remove the row")
+    if lengths and (most := max(lengths)) > max(len(header.names), fewest := min(lengths)):
+        raise InputError(
+            f"line {lengths[most]}: the count of columns is {most}, but {len(header.names)} in the header and "
+            f"{fewest} in line {lengths[fewest]}; a delimiter may have split a cell"
+        )
+    for line, row in last:
+        for position, (cell, name) in enumerate(zip_longest(row, header.names, fillvalue="")):
+            if not _is_summary(cell) or cell == name:
+                continue
+            # Such a word is data if its column starts with one. Among notes, it is also if rows above have one.
+            end = lines[0] if position in (0, positions.get("name")) else max(lines[0], last[0][0] - 1)
+            records = _records(body, header.delimiter, header.line + 1, width)
+            above = (other[position : position + 1] for number, other in records if number <= end)
+            if not any(map(_is_summary, chain.from_iterable(above))):
+                raise InputError(
+                    f"line {line}: {cell!r} is a summary, not a reading; remove the row, or else change the word"
+                )
     return cells, lines
+
+
+def _is_summary(cell: str) -> bool:
+    return re.sub("[ .:]", "", cell).lower() in _SUMMARIES
 
 
 def _has_remark(row: list[str], header: Header) -> bool:
@@ -133,14 +160,27 @@ def _without_comments(body: str, header: Header, positions: dict[str, int]) -> s
     if "#" not in body:
         return body
     is_number = any(position == 0 for key, position in positions.items() if key != "name")
-    if not is_number and (label := re.search(r'^[ \t]*"?(#\d+)', body, re.MULTILINE)):
-        line = header.line + 1 + body.count("\n", 0, label.start())
-        raise InputError(
-            f"line {line}, column {header.names[0]!r}: {label[1]!r} may be a label or a comment; "
-            "remove the # from a label, or put a space after it in a comment"
-        )
+    for comment in () if is_number else _COMMENT.finditer(body):
+        if label := _label(comment[0], header, positions):
+            line = header.line + 1 + body.count("\n", 0, comment.start())
+            raise InputError(
+                f"line {line}, column {header.names[0]!r}: {label[:40]!r} may be a label or a comment; "
+                "remove the # from a label, or else the whole line"
+            )
+    body = _COMMENT.sub("", body)
+    if header.delimiter != " " and positions.get("name") == header.width - 1:
+        return body
     no_cells = "" if header.delimiter == " " else header.delimiter
-    return re.sub(rf' # [^{no_cells}"#\n]*$', "", _COMMENT.sub("", body), flags=re.MULTILINE)
+    return re.sub(rf' # [^{no_cells}"#\n]*$', "", body, flags=re.MULTILINE)
+
+
+def _label(comment: str, header: Header, positions: dict[str, int]) -> str | None:
+    """The first cell of a line that starts with #, if that is a number such as #2, or the line is a full row."""
+    row = _cells(comment, header.delimiter, header.line)
+    is_row = len(row) >= header.width and all(
+        _ANY_NUMBER.fullmatch(row[positions[key]]) for key in ("x", "value")
+    )
+    return row[0] if is_row or re.match(r"#\d", row[0]) else None
 
 
 def _records(text: str, delimiter: str, first_line: int, width: int = 0) -> Iterator[tuple[int, list[str]]]:

@@ -52,8 +52,7 @@ def in_dolfinx_order(shape: str, cells: Indices, points: Array) -> tuple[int, In
         raise InputError(
             f"a {shape} with {width} nodes is not supported; use complete elements of order 1 to 3"
         )
-    is_tensor = shape in ("quadrilateral", "hexahedron")
-    order = [0, 1, 3, 2, 4, 5, 7, 6][:corners] if is_tensor else list(range(corners))
+    order = _corner_order(shape)
     if width > corners:
         places = geometry_element(shape, degree or 2).basix_element.points[corners:width]
         weights = geometry_element(shape, 1).basix_element.tabulate(0, places)[0, :, :, 0]
@@ -64,6 +63,12 @@ def in_dolfinx_order(shape: str, cells: Indices, points: Array) -> tuple[int, In
         order += (corners + linear_sum_assignment(np.sum(gaps**2, axis=(0, 3)))[1]).tolist()
     cells = cells[:, order]
     return (degree, cells, points) if degree else (2, *_completed(shape, cells, points))
+
+
+def _corner_order(shape: str) -> list[int]:
+    """From a file's order to DOLFINx's, and back."""
+    is_tensor, corners = shape in ("quadrilateral", "hexahedron"), SHAPES[shape][1]
+    return [0, 1, 3, 2, 4, 5, 7, 6][:corners] if is_tensor else list(range(corners))
 
 
 def _completed(shape: str, cells: Indices, points: Array) -> tuple[Indices, Array]:
@@ -98,6 +103,38 @@ def require_conforming(shape: str, degree: int, cells: Indices, points: Array) -
         raise InputError(
             "the mesh is not conforming: neighbouring cells disagree on their higher-order nodes"
         )
+    _require_regular(shape, degree, cells, points)
+
+
+def _require_regular(shape: str, degree: int, cells: Indices, points: Array) -> None:
+    """A curved cell is refused only if the straight one between its corners would be too."""
+    corners = SHAPES[shape][1]
+    for start in range(0, len(cells), 2**16):
+        bad = cells[start : start + 2**16]
+        bad = bad[_is_singular(shape, 1, points[bad[:, :corners]])]
+        if len(bad) and len(bad := bad[_is_singular(shape, degree, points[bad])]):
+            places = (", ".join(f"{x:.10g}" for x in point) for point in points[bad[0, _corner_order(shape)]])
+            raise InputError(
+                f"the {shape} with the corners ({'), ('.join(places)}) is degenerate: "
+                "it is flat, or is folded or not convex"
+            )
+
+
+def _is_singular(shape: str, degree: int, nodes: Array) -> Any:
+    """For each cell, whether its Jacobian vanishes at all corners, or differs in orientation between them."""
+    dim, corners = SHAPES[shape]
+    element = geometry_element(shape, degree).basix_element
+    places = element.points[: 1 if (degree, corners) == (1, dim + 1) else corners]
+    shifted = np.pad(nodes - nodes[:, :1], ((0, 0), (0, 0), (0, 3 - nodes.shape[2])))
+    tangents = element.tabulate(1, places)[1:, None, :, :, 0] @ shifted  # direction, cell, corner, coordinate
+    measures = tangents[0] if dim == 1 else np.cross(tangents[0], tangents[1])
+    if dim == 3:
+        measures = np.sum(measures * tangents[2], axis=-1, keepdims=True)
+    lengths = np.sort(np.linalg.norm(tangents, axis=-1).max(axis=-1), axis=0)
+    rounding = (1e-12 * lengths[0] + 1e-15 * np.abs(nodes).max(axis=(1, 2))) * lengths[1:].prod(axis=0)
+    mean = measures.mean(axis=1, keepdims=True)
+    size, least = np.linalg.norm(mean[:, 0], axis=-1), np.sum(measures * mean, axis=-1).min(axis=1)
+    return (size <= rounding) | (least < -(rounding + 1e-4 * size) * size)  # a straight angle may be rounded
 
 
 def cells_at_a_facet(shape: str, cells: Indices) -> int:

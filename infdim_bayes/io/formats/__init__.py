@@ -53,7 +53,8 @@ def add_tags(content: MeshFile, path: FilePath, dim: int) -> None:
             with parsing(kind):
                 labels, names = {file.name: read_dolfin_tags(file, content)}, {}
         else:
-            other = read_content(file)
+            with parsing(kind):
+                other = read_xdmf(file, content) if kind == "XDMF" else read_content(file)
             labels, names = content.labels_from(other), other.names
         fresh = {name: [block for block in blocks if block.dim == dim] for name, blocks in labels.items()}
         if not any(fresh.values()):

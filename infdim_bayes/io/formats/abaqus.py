@@ -26,6 +26,7 @@ _FAMILIES = [
     (r"(?:CP[SE]G?|CG?AX|[A-Z]+C2D|[A-Z]+CAX|S?F?M3D|R3D|STRI|D?S)([34689])", _SURFACES),
     (r"(?:T[23]D|DC1D|R2D)([23])", _LINES),
 ]
+_THIN = re.compile(r"S?F?M3D|R[23]D|STRI|D?S\d|B|T[23]D|DC1D")  # their faces are not facets
 _NO_CELLS = re.compile(r"MASS|ROTARYI|SPRING|DASHPOT|CONN|DCOUP|GAP|HEATCAP")
 
 
@@ -50,6 +51,7 @@ class _Model:
 
     nodes: list[Array] = field(default_factory=list)
     elements: list[tuple[str, Indices]] = field(default_factory=list)
+    has_faces: list[bool] = field(default_factory=list)  # for each of `elements`
     sets: dict[str, dict[str, Indices]] = field(default_factory=lambda: {"NSET": {}, "ELSET": {}})
     surfaces: list[tuple[str, Indices, str]] = field(default_factory=list)
     spellings: dict[str, str] = field(default_factory=dict)
@@ -117,6 +119,7 @@ class _Model:
             raise InputError(f"the file is damaged or truncated: an element of the type {kind} lacks nodes")
         table = numbers.reshape(-1, count + 1)
         self.elements.append((shape, table[:, [0, 1, 3, 2]] if (shape, count) == ("interval", 3) else table))
+        self.has_faces.append(not _THIN.match(kind))
         return table[:, 0]
 
 
@@ -168,7 +171,8 @@ def read_abaqus(file: Path) -> MeshFile:
             f"there are {len(instances)} instances, whose meshes are not joined; merge them into one"
         )
     model = _Model()
-    for keyword in _of_the_mesh(keywords, instances[0].options["PART"] if instances else None):
+    own = list(_of_the_mesh(keywords, instances[0].options["PART"] if instances else None))
+    for keyword in _scoped(own, instances[0].options["NAME"]) if instances else own:
         model.take(keyword)
     if not (model.nodes and model.elements):
         raise InputError("there is no *Node or no *Element: the file is truncated, or is no Abaqus mesh")
@@ -196,6 +200,43 @@ def _of_the_mesh(keywords: list[_Keyword], part: str | None) -> Iterator[_Keywor
             yield keyword
 
 
+def _scoped(keywords: list[_Keyword], instance: str) -> Iterator[_Keyword]:
+    """A name that the assembly uses too gets the instance's name in front, where it means the part's group."""
+
+    def naming(keyword: _Keyword) -> dict[str, str]:
+        keys = {"NODE": "NSET", "NSET": "NSET", "ELEMENT": "ELSET", "ELSET": "ELSET", "SURFACE": "NAME"}
+        return {key: name for key, name in keyword.options.items() if key == keys.get(keyword.name)}
+
+    def names(scope: list[_Keyword]) -> set[str]:
+        return {name.lower() for keyword in scope for name in naming(keyword).values()}
+
+    def full(word: str) -> str:
+        return f"{instance}.{word}" if word.lower() in shared else word
+
+    end = [keyword.name for keyword in keywords].index("END INSTANCE")
+    shared = names(keywords[:end]) & names(keywords[end:])
+    for index, keyword in enumerate(keywords):
+        name, options, data = keyword
+        if name in ("NSET", "ELSET", "SURFACE") and shared and (index < end or "INSTANCE" in options):
+            width = 1 if name == "SURFACE" else None  # a side follows
+            rows = ([*map(full, row[:width]), *row[width or len(row) :]] for row in keyword.rows)
+            data = "\n".join(map(",".join, rows))
+        if index < end:
+            options = options | {key: full(word) for key, word in naming(keyword).items()}
+        yield _Keyword(name, options, data)
+
+
+def _free_sides(blocks: list[Block], block: Block, rows: Indices, tag: int) -> Block:
+    """The sides of `rows` of `block` that no other cell has."""
+    table = np.array(SIDES[block.shape]) - 1
+    cells = [block.corners[rows], *(each.corners for each in blocks if each.shape == block.shape)]
+    corners = np.sort(np.concatenate(cells)[:, table].reshape(-1, table.shape[1]))
+    _, numbers, counts = np.unique(corners, axis=0, return_inverse=True, return_counts=True)
+    is_free = counts[numbers.ravel()[: len(rows) * len(table)]] == 2  # `rows` are among the cells twice
+    chosen, side = np.nonzero(is_free.reshape(len(rows), -1))
+    return sides(block, rows[chosen], SIDES[block.shape], side + 1, tag)
+
+
 def _placed(points: Array, rows: list[list[str]]) -> Array:
     """An instance is moved by its first line, and then turned about the axis in its second."""
     lines = [np.array([float(word or 0) for word in row]) for row in rows]
@@ -219,7 +260,8 @@ def _content(model: _Model, placement: list[list[str]]) -> MeshFile:
     Numbering(np.concatenate([rows[:, 0] for _, rows in model.elements]), "element")
     blocks = [Block(shape, nodes.rows(rows[:, 1:])) for shape, rows in model.elements]
     labels, top = [], max(block.dim for block in blocks)
-    for block, (_, numbered) in zip(blocks, model.elements, strict=True):
+    doubts = set()
+    for block, (_, numbered), has_faces in zip(blocks, model.elements, model.has_faces, strict=True):
         for key, members, side in [*((*pair, None) for pair in model.sets["ELSET"].items()), *model.surfaces]:
             if not len(rows := np.flatnonzero(np.isin(numbered[:, 0], members))):
                 continue
@@ -229,10 +271,19 @@ def _content(model: _Model, placement: list[list[str]]) -> MeshFile:
                 )
             elif side is None or block.dim < top:
                 labels.append(Block(block.shape, block.nodes[rows], np.full(len(rows), tags[key])))
+            elif not side and has_faces and block.shape in SIDES:
+                labels.append(_free_sides(blocks, block, rows, tags[key]))
+            else:
+                doubts.add(
+                    f"the surface {model.spellings[key]!r} is left out where it names no side such as S1"
+                )
+    labels = [block for block in labels if len(block.nodes)]
     spelt = dict(enumerate(model.spellings.values(), 1))
     names = {(block.dim, int(block.tags[0])): spelt[block.tags[0]] for block in labels}
     node_sets = [
         NodeSet(tags[key], model.spellings[key], np.flatnonzero(np.isin(node_numbers, members)))
         for key, members in model.sets["NSET"].items()
     ]
-    return MeshFile(_placed(table[:, 1:], placement), blocks, {"sets": labels}, names, node_sets)
+    return MeshFile(
+        _placed(table[:, 1:], placement), blocks, {"sets": labels}, names, node_sets, sorted(doubts)
+    )

@@ -7,6 +7,8 @@ from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from ...errors import InputError
 from .content import MAX_BYTES, SHAPES, Block, Indices, MeshFile, Numbering, require_few
@@ -91,16 +93,38 @@ def _numbered_facets(facets: Indices, numbers: Indices, tags: Indices) -> Indice
     """The facets with these numbers, which the file does not explain.
 
     DOLFIN 2019 sorts facets by their vertices, and early versions took them as they came in the cells. The wrong
-    numbering would scatter the tags, so the one that puts more of the rarer tags on the boundary is taken.
+    numbering scatters the tags. So two things speak for a numbering: that it breaks the groups less than half as
+    often as the other, and that it alone puts all marked facets, of which there are several, on the boundary.
     """
     distinct, firsts, cells = np.unique(facets, axis=0, return_index=True, return_counts=True)
     if len(numbers) != len(distinct) or numbers.max() >= len(distinct):
         raise InputError(
             f"these tags are for another mesh, with {len(numbers)} facets and not {len(distinct)}"
         )
+    orders = [numbers, np.argsort(firsts)[numbers]]
+    if facets.shape[1] == 1 or np.array_equal(*(tags[np.argsort(order)] for order in orders)):
+        return distinct[numbers]  # in one dimension, facets have the numbers of their vertices
     values, counts = np.unique(tags, return_counts=True)
-    marked = numbers[tags != (0 if 0 in values else values[counts.argmax()])]
-    order = max(
-        [np.arange(len(distinct)), np.argsort(firsts)], key=lambda order: np.sum(cells[order[marked]] == 1)
-    )
-    return distinct[order[numbers]]
+    is_marked = tags != (0 if 0 in values else values[counts.argmax()])
+    breaks = [_pieces(distinct[order], tags) - len(values) for order in orders]
+    votes = [
+        int(2 * own < other) + int(is_marked.sum() > 1 and (cells[order[is_marked]] == 1).all())
+        for order, own, other in zip(orders, breaks, breaks[::-1], strict=True)
+    ]
+    if votes[0] == votes[1]:
+        raise InputError(
+            "versions of DOLFIN number facets in two ways, and these tags do not show which is meant; "
+            "save them as a MeshValueCollection, or as XDMF"
+        )
+    return distinct[orders[np.argmax(votes)]]
+
+
+def _pieces(facets: Indices, tags: Indices) -> int:
+    """The count of connected curves or surfaces that have one tag each."""
+    count, width = facets.shape
+    rims = facets if width == 2 else facets[:, [0, 0, 1]] << 32 | facets[:, [1, 2, 2]]
+    rims = np.unique(rims.ravel(), return_inverse=True)[1]
+    joints = count + np.unique(rims << 32 | (tags.repeat(width) + 1) % 2**32, return_inverse=True)[1]
+    links = (np.arange(count).repeat(width), joints)
+    graph = coo_array((np.ones(len(joints), bool), links), shape=(joints.max() + 1,) * 2)
+    return connected_components(graph, directed=False)[0]

@@ -6,18 +6,23 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.sparse import csr_array
 
 from ...errors import InputError
-from .content import MAX_BYTES, SHAPES, Block, MeshFile, labels_among, shape_named
+from .content import MAX_BYTES, SHAPES, Block, Indices, MeshFile, labels_among, shape_named
 
 
-def read_xdmf(file: Path) -> MeshFile:
+def read_xdmf(file: Path, mesh: MeshFile | None = None) -> MeshFile:
+    """A file of tags that has no points takes those of `mesh`."""
     root = ET.parse(file).getroot()
     grids = [grid for grid in root.findall("Domain/Grid") if grid.find("Topology") is not None]
     grids = grids or root.findall("Domain/Grid[@CollectionType='Temporal']/Grid[Topology]")[:1]
-    if not grids or grids[0].find("Geometry/DataItem") is None:
+    if not grids or (mesh is None and grids[0].find("Geometry/DataItem") is None):
         raise InputError("there is no grid with a Topology and a Geometry")
-    content = _grid(file, grids[0], None)
+    if mesh is not None and grids[0].find("Geometry/DataItem") is None:
+        for grid in grids:
+            _require_entities(_elements(file, grid.find("Topology")), mesh)
+    content = _grid(file, grids[0], mesh)
     for grid in grids[1:]:
         other = _grid(file, grid, content)
         for name, blocks in content.labels_from(other).items():
@@ -26,6 +31,30 @@ def read_xdmf(file: Path) -> MeshFile:
         if other.dim >= content.dim and not other.labels:
             content.doubts.append(f"only the first mesh is read, and not the grid {grid.get('Name')!r}")
     return content
+
+
+def _require_entities(blocks: list[Block], mesh: MeshFile) -> None:
+    """Numbers of nodes mean nothing in a mesh that has them in another order, so each entity must lie in a cell."""
+
+    def incidence(corners: Indices) -> csr_array:
+        rows = np.arange(len(corners)).repeat(corners.shape[1])
+        return csr_array(
+            (np.ones(len(rows), np.int8), (rows, corners.ravel())), (len(corners), len(mesh.points))
+        )
+
+    for block in blocks:
+        if not len(corners := block.corners):
+            continue
+        if block.nodes.max() < len(mesh.points):
+            shared = [
+                (incidence(corners) @ incidence(cells.corners).T).max(axis=1) for cells in mesh.elements
+            ]
+            if (np.max([each.toarray() for each in shared], axis=0) == corners.shape[1]).all():
+                continue
+        raise InputError(
+            "these tags have no points, and are for another mesh or another order of its nodes; "
+            "call write_mesh before write_meshtags on their file"
+        )
 
 
 def _grid(file: Path, grid: Any, first: MeshFile | None) -> MeshFile:
