@@ -6,7 +6,7 @@ from . import parallel
 from .core.callable_model import CallableModel
 from .core.composition import Stack
 from .core.custom_likelihood import CustomLikelihood
-from .core.likelihood import GaussianNoise, LogNormalNoise, PoissonNoise, StudentTNoise
+from .core.likelihood import ComplexNoise, GaussianNoise, LogNormalNoise, PoissonNoise, StudentTNoise
 from .core.posterior import Posterior
 from .core.priors import Bounded, Gaussian, Independent, JointPrior, Positive
 from .errors import ConvergenceError, InputError, SolveError
@@ -35,14 +35,19 @@ from .inference.variational import VariationalApproximation, variational
 from .inference.weight import WeightChoice, WeightPath, choose_weight, weight_path
 from .io.domain import Domain
 from .io.export import export, tabulate
+from .io.fresnel import ScatteringData, read_fresnel
 from .io.gathering import drop_missing, observe_field
 from .io.grids import from_grid
 from .io.loading import load
 from .io.meshes import read_mesh
 from .io.observations import Observations, read_observations
+from .io.obstacles import plot_scattering
 from .io.plots import plot
 from .io.results import save
 from .linalg.groups import groups
+from .physics.antennas import FarField, LineAntennas, PlaneWaves
+from .physics.scattering import Scattering
+from .physics.shape import StarShape
 from .version import __version__
 
 EXAMPLES = Path(__file__).parent / "examples"
@@ -56,6 +61,7 @@ __all__ = [
     "CellPrior",
     "Chains",
     "Checkpoint",
+    "ComplexNoise",
     "ConvergenceError",
     "CustomLikelihood",
     "DirectModel",
@@ -63,6 +69,7 @@ __all__ = [
     "DiscretePosterior",
     "Domain",
     "EllipticPrior",
+    "FarField",
     "Functionals",
     "Gaussian",
     "GaussianNoise",
@@ -70,6 +77,7 @@ __all__ = [
     "InputError",
     "JointPrior",
     "LaplaceApproximation",
+    "LineAntennas",
     "Load",
     "LogNormalNoise",
     "MapResult",
@@ -77,14 +85,18 @@ __all__ = [
     "Objective",
     "Observations",
     "Particles",
+    "PlaneWaves",
     "Points",
     "PoissonNoise",
     "Positive",
     "Posterior",
     "Regions",
     "Scalars",
+    "Scattering",
+    "ScatteringData",
     "SolveError",
     "Stack",
+    "StarShape",
     "SteadyPDE",
     "StoredFields",
     "StudentTNoise",
@@ -111,6 +123,8 @@ __all__ = [
     "objective",
     "observe_field",
     "plot",
+    "plot_scattering",
+    "read_fresnel",
     "read_mesh",
     "read_observations",
     "sample",

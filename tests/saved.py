@@ -10,12 +10,21 @@ POINTS = [[0.2, 0.3], [0.7, 0.6], [0.4, 0.9]]
 
 
 def problem(
-    comm, n=2, *, std=1.0, values=(0.5, -0.2, 1.1), noise=0.3, weight=1.0, wrap=ib.Positive, reverse=False
+    comm,
+    n=2,
+    *,
+    std=1.0,
+    values=(0.5, -0.2, 1.1),
+    noise=0.3,
+    weight=1.0,
+    wrap=ib.Positive,
+    reverse=False,
+    points=POINTS,
 ):
     space = fem.functionspace(mesh.create_unit_square(comm, n, n), ("Lagrange", 2))
     priors = {"k/1": ib.MaternPrior(space, std=std, length=0.8), "gain": wrap(ib.Gaussian([0.0, 0.1], 0.2))}
     models = [
-        ib.DirectModel(parameter={"k/1": space}, observe=ib.Points(POINTS)),
+        ib.DirectModel(parameter={"k/1": space}, observe=ib.Points(points)),
         ib.CallableModel(lambda m: m["gain"].sum(keepdims=True) / 2),
     ]
     likelihood = ib.GaussianNoise([*values, 1.2], std=noise)

@@ -128,7 +128,8 @@ def test_layers_import_only_those_above_them():
         "linalg": {"core", "fem", "inference", "io", "dolfinx", "ufl"},
         "core": {"fem", "inference", "io", "dolfinx", "ufl"},
         "inference": {"fem", "io", "dolfinx", "ufl"},
-        "fem": {"inference", "io"},
+        "fem": {"inference", "physics", "io"},
+        "physics": {"io"},
     }
     for layer, names in forbidden.items():
         for path in (Path(ib.__file__).parent / layer).rglob("*.py"):

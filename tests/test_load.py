@@ -105,7 +105,8 @@ def test_another_problem_is_refused(comm, folder, no_report):
         ({"n": 3}, "another mesh or element of the part 'k/1'"),
         ({"std": 1.001}, "another prior covariance of the part 'k/1'"),
         ({"wrap": lambda prior: ib.Bounded(prior, 0, 2)}, "another prior transform of the part 'gain'"),
-        ({"values": (0.5, -0.2, 1.0)}, "other data"),
+        ({"values": (0.5, -0.2, 1.1000001)}, "other data"),
+        ({"points": saved.POINTS[::-1]}, "another set of sensors"),
         ({"noise": 0.31}, "another noise"),
         ({"weight": 0.5}, r"another weight \(1.0, not 0.5\)"),
     ]:
@@ -195,3 +196,10 @@ def test_bad_files(comm, folder, written, no_report):
     on_root(comm, later)
     with pytest.raises(ib.InputError, match="needs a later infdim_bayes"):
         ib.load(folder, posterior)
+
+
+def test_data_may_differ_in_the_last_digit(tmp_path):
+    result = ib.find_map(saved.problem(MPI.COMM_SELF))
+    ib.save(tmp_path, result)
+    again = saved.problem(MPI.COMM_SELF, values=np.nextafter([0.5, -0.2, 1.1], 2))
+    assert ib.load(tmp_path, again).cost == result.cost

@@ -41,26 +41,31 @@ def test_the_sampled_path_is_exact_where_laplace_is_not():
 
 @pytest.mark.parametrize("correlation", [0.0, 0.6])
 @pytest.mark.parametrize("labels", [None, list("abcabcabccdd")], ids=["alone", "groups"])
-def test_held_out_densities_equal_those_of_conditioning(correlation, labels):
+@pytest.mark.parametrize("kind", ["scaled", "stated"])
+def test_held_out_densities_equal_those_of_conditioning(correlation, labels, kind):
     rng, size = np.random.default_rng(0), 12
     matrix, values = rng.normal(size=(size, 4)), 2 * rng.normal(size=size)
     noise = 0.3 * correlation ** np.abs(np.arange(size) - np.arange(size)[:, None])
     model = ib.CallableModel(lambda m: matrix @ m, jacobian=lambda m: matrix)
     posterior = ib.Posterior(ib.Gaussian(np.zeros(4), 1.0), model, ib.GaussianNoise(values, covariance=noise))
-    choice = ib.choose_weight(posterior, folds=labels)
+    choice = ib.choose_weight(posterior, folds=labels, noise=kind)
 
     def score(weight):
-        marginal, groups = matrix @ matrix.T + noise / weight, np.array(labels or range(size))
-
-        def log_density(rows):
-            return scipy.stats.multivariate_normal(cov=marginal[np.ix_(rows, rows)]).logpdf(values[rows])
-
-        return sum(log_density(groups == groups) - log_density(groups != label) for label in set(groups))
+        marginal, groups, total = matrix @ matrix.T + noise / weight, np.array(labels or range(size)), 0.0
+        for out in (groups == label for label in set(groups)):
+            gain = np.linalg.solve(marginal[np.ix_(~out, ~out)], marginal[np.ix_(~out, out)]).T
+            spread = marginal[np.ix_(out, out)] - gain @ marginal[np.ix_(~out, out)]
+            if kind == "stated":  # the fold's own noise, given the others', is not scaled
+                spread += (1 - 1 / weight) * np.linalg.inv(np.linalg.inv(noise)[np.ix_(out, out)])
+            total += scipy.stats.multivariate_normal(gain @ values[~out], spread).logpdf(values[out])
+        return total
 
     assert_allclose(choice.log_densities, list(map(score, choice.weights)), rtol=1e-6)
-    assert score(choice.weight) > max(score(1.2 * choice.weight), score(choice.weight / 1.2))
     assert choice.posterior.weight == choice.weight
-    assert not choice.is_at_limit
+    assert choice.is_at_limit == (kind == "stated")  # these data have nothing to do with the model
+    assert choice.is_at_limit or score(choice.weight) > max(
+        map(score, choice.weight * np.array([1.2, 1 / 1.2]))
+    )
 
 
 @pytest.mark.parametrize("kind", ["student", "poisson", "lognormal", "custom"])

@@ -16,14 +16,15 @@ from ..linalg.family import Counts
 from ..linalg.groups import Groups, common
 from ..linalg.spaces import ProductSpace, widest
 from .gaussian import Prior
-from .model import DataOperator, Forward, Linearization, Model, Pullback
+from .grouping import shared_out
+from .model import COSTS, DataOperator, Forward, Linearization, Model, Pullback
 
 
 class SpacedModel(Model, Forward):
     """A model that has its own parameter space."""
 
     def __call__(self, parameter: Any) -> Array:
-        with self.at(self.space.unwrap(parameter, "the parameter")) as here:
+        with shared_out(self).at(self.space.unwrap(parameter, "the parameter")) as here:
             return here.value
 
     def bind(self, prior: Prior) -> Forward:
@@ -56,8 +57,9 @@ class _Composed(Forward):
     def __init__(self, inner: Forward, prior: Prior) -> None:
         self.inner, self.transform, self.space = inner, prior.transform, prior.space
         self.size, self.parts, self.comm = inner.size, inner.parts, widest([inner.comm, self.space.comm])
-        self.product_cost, self.has_cheap_hessian = inner.product_cost, inner.has_cheap_hessian
-        self.block_gain, self.groups = inner.block_gain, common([inner.groups, self.space.groups])
+        self.groups = common([inner.groups, self.space.groups])
+        for name in COSTS:
+            setattr(self, name, getattr(inner, name))
 
     def portion(self, groups: Groups) -> Forward | None:
         mine = copy.copy(self)
@@ -163,6 +165,7 @@ class _Stacked(Forward):
         self.product_cost = sum(each.product_cost for each in maps)
         self.block_gain = max(each.block_gain for each in maps)
         self.has_cheap_hessian = all(each.has_cheap_hessian for each in maps)
+        self.has_dear_products = any(each.has_dear_products for each in maps)
         self.groups = common(each.groups for each in maps)
 
     def portion(self, groups: Groups) -> Forward | None:

@@ -8,24 +8,20 @@ from ..errors import Array
 from ..linalg.blocks import Block
 from ..linalg.groups import Groups
 from ..parallel import together
-from .model import DataOperator, Forward, Linearization, Pullback
+from .model import COSTS, DataOperator, Forward, Linearization, Pullback
 
 
-class Grouped(Forward):
+def shared_out(forward: Forward) -> Forward:
+    """With several groups, the map that gives all of them the same values, to the last bit."""
+    return _Grouped(forward) if forward.groups.count > 1 else forward
+
+
+class _Grouped(Forward):
     """Each group takes its portion of the sources or stacked models. With too few of those, of the columns."""
 
     def __init__(self, inner: Forward) -> None:
         self._inner, self._portion = inner, inner.portion(inner.groups)
-        for name in (
-            "space",
-            "size",
-            "comm",
-            "groups",
-            "parts",
-            "product_cost",
-            "block_gain",
-            "has_cheap_hessian",
-        ):
+        for name in ("space", "size", "comm", "groups", "parts", *COSTS):
             setattr(self, name, getattr(inner, name))
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:

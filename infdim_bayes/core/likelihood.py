@@ -125,6 +125,29 @@ class GaussianNoise(_Measured):
         return Misfit(float(np.sum(white**2)) / 2, self._whiten.transpose(white)[:, 0], precision, precision)
 
 
+class ComplexNoise(GaussianNoise):
+    """Independent circular Gaussian errors in complex data. `values` holds real and imaginary parts by turns.
+
+    Args:
+        values: The measured data, of any shape, in the order of the model's.
+        std: The root mean square of an error's modulus: one number, or an array that broadcasts to the values.
+    """
+
+    def __init__(self, values: ArrayLike, *, std: ArrayLike) -> None:
+        try:
+            data = np.array(values, dtype=complex, order="C")
+            sizes = np.broadcast_to(finite_array("std", std), data.shape)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"ComplexNoise takes complex values, and a std that fits their shape: {error}"
+            ) from None
+        if len(bad := np.argwhere(~np.isfinite(np.atleast_1d(data)))):
+            raise InputError(
+                f"values must be finite, but is not at {bad[0].tolist()}; leave out what was not measured"
+            )
+        super().__init__(data.ravel().view(float), std=sizes.ravel().repeat(2) / np.sqrt(2))
+
+
 class StudentTNoise(_Measured):
     """Independent errors with heavy tails, under which a gross outlier counts for little.
 

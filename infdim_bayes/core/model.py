@@ -15,6 +15,9 @@ from .gaussian import Prior
 type DataOperator = Callable[[Array], Array]
 """A matrix on the data, applied to an array of shape (data, columns)."""
 
+COSTS = ("product_cost", "block_gain", "has_cheap_hessian", "has_dear_products")
+"""The attributes of a `Forward` by which algorithms choose their way."""
+
 
 class Model(ABC):
     """What users give to `Posterior`: a map from the parameter to predicted data."""
@@ -40,7 +43,8 @@ class Forward(ABC):
     parts: frozenset[str] = frozenset()  # the named parts that it depends on
     product_cost = 2  # of J' J times a vector, where one row of J costs 1
     block_gain = 1  # how much cheaper a row of J is, among all the others, than a lone product's share
-    has_cheap_hessian = True  # False where second derivatives come from differences
+    has_cheap_hessian = True  # False where its products cost far more than Gauss-Newton's
+    has_dear_products = False  # True where a product with J' J costs as much as a gradient at a new point
 
     @abstractmethod
     def at(self, parameter: Block, near: "Linearization | None" = None) -> "Linearization":

@@ -13,7 +13,7 @@ from ..linalg.blocks import Block
 from ..linalg.spaces import ProductSpace
 from ..parallel import require_same
 from .gaussian import Prior
-from .grouping import Grouped
+from .grouping import shared_out
 from .likelihood import Likelihood, Square
 from .model import Forward, Linearization, Model, Pullback
 from .priors import JointPrior
@@ -42,8 +42,7 @@ class Posterior:
                     f"but got a {type(getattr(self, name)).__name__} for the {name}"
                 )
         object.__setattr__(self, "weight", positive_number("weight", self.weight))
-        forward = self.model.bind(self.prior)
-        object.__setattr__(self, "forward", Grouped(forward) if forward.groups.count > 1 else forward)
+        object.__setattr__(self, "forward", shared_out(self.model.bind(self.prior)))
         space, size = self.prior.space, self.forward.size
         if isinstance(space, ProductSpace) and (unused := space.parts.keys() - self.forward.parts):
             raise InputError(f"the prior has parts that the model does not: {sorted(unused)}")

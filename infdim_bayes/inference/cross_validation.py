@@ -36,8 +36,8 @@ def fold_rows(folds: Any, size: int, seed: int) -> Folds:
     return [order[firsts[counts == count][:, None] + np.arange(count)] for count in np.unique(counts)]
 
 
-def held_out_log_density(approximation: LaplaceApproximation, folds: Folds) -> float:
-    """The sum over the folds. The noise in a prediction is the likelihood to the power w, normalised."""
+def held_out_log_density(approximation: LaplaceApproximation, folds: Folds, is_scaled: bool = True) -> float:
+    """The sum over the folds. The noise in a prediction is the likelihood, to the power w if it `is_scaled`."""
     posterior, gaussian = approximation.posterior, approximation.gaussian
     weight, likelihood = posterior.weight, posterior.likelihood
     with posterior.at(gaussian.mean) as here:
@@ -48,6 +48,7 @@ def held_out_log_density(approximation: LaplaceApproximation, folds: Folds) -> f
     slopes, spread = weight * phi.gradient, changes / np.sqrt(1 + gaussian.values)
     factor = weight * phi.fisher(spread)
     fitted = cost = 0.0
+    noise = 1.0 if is_scaled else weight  # its variance, in units of the weighted likelihood's
     for rows in folds:
         roots = _inverse_roots(phi.fisher, rows, len(slopes)) / np.sqrt(weight)
         if roots.ndim == 2:
@@ -55,12 +56,14 @@ def held_out_log_density(approximation: LaplaceApproximation, folds: Folds) -> f
         else:
             residuals, leverage = roots @ slopes[rows][:, :, None], roots @ factor[rows]
         log_root = np.log(roots if roots.ndim == 2 else roots.diagonal(0, 1, 2)).sum()
-        fitted -= log_root + np.sum(residuals**2) / 2 + rows.size * np.log(2 * np.pi) / 2
+        fitted -= log_root + np.sum(residuals**2) / (2 * noise) + rows.size * np.log(2 * np.pi * noise) / 2
         if leverage.size:
             axes, singular, _ = np.linalg.svd(leverage, full_matrices=False)
             left = np.maximum(1 - singular**2, 1e-15)
-            cost += np.sum((axes.mT @ residuals)[:, :, 0] ** 2 * singular**2 / left - np.log(left)) / 2
-    exact = likelihood.tempered_log_density(here.prediction, weight)
+            wider = 1 + singular**2 / (left * noise)
+            squares = (axes.mT @ residuals)[:, :, 0] ** 2 / noise
+            cost += np.sum(squares * (1 / (left**2 * wider) - 1) + np.log(wider)) / 2
+    exact = likelihood.tempered_log_density(here.prediction, weight / noise)
     return float((fitted if exact is None else exact) - cost)
 
 

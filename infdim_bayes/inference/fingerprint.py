@@ -1,6 +1,5 @@
 """Numbers that tell one posterior from another, and are the same on any number of ranks."""
 
-import hashlib
 from contextlib import suppress
 from typing import Any
 
@@ -41,18 +40,29 @@ def data_fingerprint(posterior: Posterior) -> Fingerprint:
         return {"data": [size, None], "noise": None}
     probe = Key(0, (7, 0)).normal(np.arange(size, dtype=np.uint64))
     return {
-        "data": [size, hashlib.sha256((values + 0.0).astype("<f8").tobytes()).hexdigest()],
+        "data": table_mark(values),
         "noise": _misfit(posterior, values + (np.abs(values).mean() or 1.0) * (2 + np.tanh(probe))),
     }
 
 
+def table_mark(values: Array) -> dict[str, Any]:
+    """It allows for the last digits, in which machines differ; and small entries count beside large ones."""
+    sizes = np.abs(values[values != 0])
+    scale = np.quantile(sizes, 0.1) if len(sizes) else 1.0
+    sums = _mixed(np.arcsinh(values.ravel() / scale)) * values.size**0.5
+    return {"values": [values.size, float(np.log(scale)), *sums.tolist()], "slack": 1e-10 * values.size**0.5}
+
+
+def _mixed(values: Array) -> Array:
+    """Four random combinations."""
+    labels = np.arange(len(values), dtype=np.uint64)
+    return np.array([Key(0, (7, row)).normal(labels) @ values for row in range(4)]) / len(values) ** 0.5
+
+
 def fingerprint(posterior: Posterior) -> Fingerprint:
     """It costs one forward solve, near the prior mean."""
-    prior, size = posterior.prior, posterior.forward.size
+    prior = posterior.prior
     probe = prior.white_noise(Key(0, (6,)), range(1))
-    mixers = (
-        np.array([Key(0, (7, row)).normal(np.arange(size, dtype=np.uint64)) for row in range(4)]) / size**0.5
-    )
     with accuracy(TIGHTEST):
         shift = prior.root(probe)
         prediction = _predict(posterior, shift)
@@ -60,7 +70,7 @@ def fingerprint(posterior: Posterior) -> Fingerprint:
     data, model = data_fingerprint(posterior), None
     if prediction is not None:
         slack = 1e-7 * np.ptp(prediction) + 1e-9 * np.abs(prediction).max()
-        model = {"values": (mixers @ prediction).tolist(), "slack": float(slack)}
+        model = {"values": _mixed(prediction).tolist(), "slack": float(slack)}
         if posterior.likelihood.values is None:
             data["noise"] = _misfit(posterior, prediction)
     mesh = [prior.space.size, checksum(prior.space)]

@@ -1,7 +1,7 @@
 """The weight w: what it trades, and a choice of it from the data."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -125,6 +125,7 @@ def choose_weight(
     posterior: Posterior,
     *,
     folds: int | ArrayLike | None = None,
+    noise: Literal["scaled", "stated"] = "scaled",
     seed: int = 0,
     start: Any = None,
     progress: bool = True,
@@ -134,8 +135,12 @@ def choose_weight(
     Args:
         folds: By default each datum is held out alone. A number gives so many random folds, by the `seed`.
             A label for each datum, such as its source, holds out groups.
+        noise: That of the held-out data. "scaled" by the weight, it makes up for a noise level that is wrong. As
+            "stated", the weight makes up for errors that the data in a fold share.
     """
     require_posterior(posterior)
+    if noise not in ("scaled", "stated"):
+        raise InputError(f"noise must be 'scaled' or 'stated', not {noise!r}")
     groups = fold_rows(folds, posterior.forward.size, seed)
     require_same(posterior.comm, "the folds", np.concatenate([each.ravel() for each in groups]))
     scores: dict[float, float] = {}
@@ -144,8 +149,10 @@ def choose_weight(
     def loss(log_weight: float) -> float:
         if (weight := float(np.exp(log_weight))) not in scores:
             try:
-                fit = laplace(replace(posterior, weight=weight), start=(best or [start])[0], progress=False)
-                score = held_out_log_density(fit, groups)
+                tolerance = 0.01 if noise == "scaled" else 0.01 * min(weight, 1.0)
+                trial = replace(posterior, weight=weight)
+                fit = laplace(trial, start=(best or [start])[0], tolerance=tolerance, progress=False)
+                score = held_out_log_density(fit, groups, noise == "scaled")
             except SolveError:
                 if not best:
                     raise
@@ -172,7 +179,7 @@ def choose_weight(
     peak, (fit,) = int(np.argmax(values)), best
     is_at_limit = not (is_inside and 0 < peak < len(values) - 1 and np.isfinite(values[peak + 1]))
     count = sum(len(each) for each in groups)
-    settings = {"folds": count, "seed": int(seed)}
+    settings = {"folds": count, "noise": noise, "seed": int(seed)}
     return WeightChoice(
         fit.posterior.weight, fit.posterior, fit, weights, values, count, is_at_limit, settings
     )

@@ -13,7 +13,13 @@ from ..core.posterior import Posterior
 from ..errors import InputError
 from ..fem.fields import FieldSpace
 from ..fem.locate import bounding_boxes
-from ..inference.fingerprint import Fingerprint, data_fingerprint, first_difference, prior_fingerprint
+from ..inference.fingerprint import (
+    Fingerprint,
+    data_fingerprint,
+    first_difference,
+    prior_fingerprint,
+    table_mark,
+)
 from ..inference.stored import StoredFields
 from ..linalg.blocks import Block, Space
 from ..linalg.spaces import ProductSpace, joined, parts_of
@@ -21,7 +27,7 @@ from ..parallel import together
 from .files import FilePath, expanded
 from .records import Record, result_of
 from .store import Reader, outline
-from .views import SHOWN, communicator
+from .views import SHOWN, communicator, sensor_numbers
 
 RESULT = "result.h5"
 CARRIED = (*SHOWN, "draws", "whitened", "eigenvectors")
@@ -30,7 +36,12 @@ CARRIED = (*SHOWN, "draws", "whitened", "eigenvectors")
 def problem_of(posterior: Posterior | None, prior: Prior | None) -> Fingerprint:
     """What a result must be loaded with, beside its mesh. It costs no solve of the model."""
     marks = prior_fingerprint(prior) if prior else {}
-    return marks | ({"weight": posterior.weight} | data_fingerprint(posterior) if posterior else {})
+    if posterior is None:
+        return marks
+    marks |= {"weight": posterior.weight} | data_fingerprint(posterior)
+    return marks | {
+        "set of sensors": table_mark(numbers) if len(numbers := sensor_numbers(posterior)) else None
+    }
 
 
 def load(
@@ -45,7 +56,7 @@ def load(
     Args:
         posterior: The result's own, or the prior that was saved. Without it, the result is `StoredFields` on the
             stored mesh, on the ranks of `comm`.
-        transfer: If the mesh, the prior, the data, the noise or the weight differ, give `StoredFields` that are
+        transfer: If the mesh, the prior, the sensors, the data, the noise or the weight differ, give `StoredFields` that are
             interpolated on this posterior's mesh, and not an error.
     """
     if not isinstance(posterior, Posterior | Prior | None):

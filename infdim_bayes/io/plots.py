@@ -1,9 +1,10 @@
 """One call that draws any result."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from dolfinx import fem
+from mpi4py import MPI
 
 from ..errors import InputError, finite_array
 from ..inference.mcmc import Chains
@@ -51,10 +52,15 @@ def plot(
         raise InputError(f"kind must be one of {KINDS}, not {kind!r}")
     parts = parts_of(subject, "plot") if kind in ("overview", "fields") else {}
     scene = scene_of(result, subject, parts, _cuts(slices), has_fit=kind in ("overview", "residuals"))
-    comm, picture = communicator(result), None
+    return drawn(communicator(result), lambda: _draw(scene, kind), path)
+
+
+def drawn(comm: MPI.Comm, draw: Callable[[], "Figure"], path: FilePath | None) -> "Figure | None":
+    """The figure on rank 0, which writes it to `path` if there is one."""
+    picture = None
     with together(comm):
         if comm.rank == 0:
-            picture = _draw(scene, kind)
+            picture = draw()
             if path is not None:
                 with writing(path) as draft:
                     if (

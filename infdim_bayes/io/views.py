@@ -11,6 +11,7 @@ from mpi4py import MPI
 
 from ..core.distribution import Distribution, Empirical
 from ..core.low_rank import Approximation
+from ..core.posterior import Posterior
 from ..errors import Array, InputError, SolveError
 from ..fem.locate import padded
 from ..fem.probing import block_of
@@ -113,6 +114,14 @@ def sensor_table(sensors: Sensors) -> pd.DataFrame:
         "source": sensors.sources,
     }
     return pd.DataFrame({key: v for key, v in columns.items() if v is not None}, index=range(len(sensors)))
+
+
+def sensor_numbers(posterior: Posterior) -> Array:
+    """The places, times, components and sources of all sensors, in one list."""
+    tables = [
+        sensor_table(each).drop(columns="name", errors="ignore") for each in _sensors(posterior.model) if each
+    ]
+    return np.concatenate([[], *(table.to_numpy(float).ravel() for table in tables)])
 
 
 def data_fit(subject: Any) -> pd.DataFrame | None:

@@ -168,7 +168,7 @@ class Factors:
         run("from_steps", analysis.sources, rows, width, stride, solutions, work)
 
     def sandwich_diagonal(self, mass: SparseMatrix) -> Array:
-        """This rank's rows of diag(A^-1 M A^-1), exactly, for about ten factorisations. M has A's pattern."""
+        """This rank's rows of diag(A^-1 M A^-1), exactly, for about six factorisations. M has A's pattern."""
         analysis, plan, run = self.analysis, self.analysis.plan, kernels()
         values, kept = analysis.values(mass), np.empty(plan.entries)
         inverses, sandwiches = np.empty(plan.squares), analysis.work(plan.squares)

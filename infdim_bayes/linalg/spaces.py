@@ -40,6 +40,19 @@ class ArraySpace(Space):
         return Block(self, np.broadcast_to(array.ravel(), self.size).copy())
 
 
+class RowSpace(Space):
+    """Numbers that the ranks share out, and that users never see."""
+
+    def __init__(self, comm: MPI.Comm, local_size: int) -> None:
+        super().__init__(comm, local_size, comm.allreduce(local_size))
+
+    def wrap(self, column: Array, name: str) -> Array:
+        return np.array(column)
+
+    def unwrap(self, value: Any, name: str) -> Block:
+        return Block(self, np.array(value))
+
+
 def parts_of(space: Space) -> dict[str, Space]:
     """A space without parts has the one part ""."""
     return space.parts if isinstance(space, ProductSpace) else {"": space}

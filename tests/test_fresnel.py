@@ -1,0 +1,82 @@
+"""Files of the Institut Fresnel: invented ones whose content is known, and the measured ones."""
+
+import json
+
+import mie
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from launch import python
+from numpy.testing import assert_allclose
+from scipy.special import hankel2
+
+import infdim_bayes as ib
+
+HEADER = "Institut Fresnel\n\nTarget: 1 cylinder, 15 mm\nFrequencies 1 2 3 4 5 6 7 8\n36 49 8\n"
+K = 2 * np.pi * 2e9 / 299792458
+
+
+def invented():
+    """Two sources, in the institute's time convention and with arbitrary gains; and the scattered field."""
+    sources, receivers = 0.72 * np.exp(1j * np.radians([0, 10])), np.arange(36, 40)
+    places = 0.76 * np.exp(1j * np.radians(5 * receivers))
+    field = mie.scattered(K, 0.015, 0.03j, 3, "TM", sources, places)
+    incident = -0.25j * hankel2(0, K * np.abs(places - sources[:, None]))
+    whole, incident = np.array([[3 + 1j], [-2j]]) * [incident + field.conj(), incident]
+    lines = [
+        f"{s + 1:3} {receivers[r] + 1:3} 2 "
+        + " ".join(f"{v: .6E}" for z in (whole, incident) for v in (z[s, r].real, z[s, r].imag))
+        for s, r in np.ndindex(2, 4)
+    ]
+    return "\n".join(lines) + "\n", field
+
+
+@given(
+    st.sampled_from(["", HEADER, "\ufeff"]), st.sampled_from(["\n", "\r\n", "\n\n"]), st.sampled_from(".,")
+)
+def test_the_field_is_calibrated_however_the_file_is_saved(tmp_path_factory, header, end, point):
+    (text, field), path = invented(), tmp_path_factory.mktemp("fresnel") / "dielTM.exp"
+    path.write_bytes((header + text.replace(".", point)).replace("\n", end).encode())
+    data = ib.read_fresnel(path)
+    assert (data.polarization, list(data.frequencies), np.isfinite(data.values).sum()) == ("TM", [2e9], 8)
+    assert_allclose(data.values[0, :2, 36:40], field, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda text: "", "empty|no line"),
+        (lambda text: text[:-20], "line 8 is damaged"),
+        (lambda text: text[:-3], "line 8 is (damaged or )?truncated"),
+        (lambda text: text + text, "line 9 repeats"),
+        (lambda text: text.replace(" 37 ", " 99 "), "from 1 to 72"),
+        (lambda text: text.replace(" 2 ", " 2000 ").replace("  2000  ", "  2  "), "GHz"),
+        (lambda text: text.split("\n", 1)[1], "cannot be calibrated"),
+    ],
+)
+def test_damaged_files_are_refused(comm, written, change, message):
+    with pytest.raises(ib.InputError, match=message):
+        ib.read_fresnel(written(change(invented()[0]), "dielTM.exp"))
+
+
+def test_the_polarization_must_be_known(written):
+    with pytest.raises(ib.InputError, match="polarization"):
+        ib.read_fresnel(written(invented()[0], "data.exp"))
+
+
+def test_the_measured_cylinder_has_the_known_residuals(public_data):
+    data = ib.read_fresnel(public_data / "fresnel" / "dielTM_dec8f.txt")
+    places, residuals = (data.sources.places, data.receivers.places), []
+    for frequency, values in zip(data.frequencies, data.values, strict=True):
+        exact = mie.scattered(K * frequency / 2e9, 0.015, 0.03j, 3, "TM", *places)
+        residuals.append(np.sqrt(np.nansum(np.abs(values - exact) ** 2) / np.nansum(np.abs(values) ** 2)))
+    assert_allclose(residuals, [0.48, 0.24, 0.25, 0.29, 0.32, 0.35, 0.39, 0.43], atol=0.006)
+
+
+def test_the_demo_finds_the_measured_cylinder(public_data, tmp_path):
+    small = ["--highest", 4, "--modes", 3, "--draws", 0, "--output", tmp_path]
+    python("demos/scattering.py", "--data", public_data / "fresnel" / "dielTM_dec8f.txt", *small)
+    numbers = json.loads((tmp_path / "summary.json").read_text())
+    assert_allclose([*numbers["centre"], numbers["mean_radius"]], [0.0014, 0.0262, 0.015], atol=0.002)
+    assert numbers["permittivity"] == pytest.approx(3, abs=0.4)
