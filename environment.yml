@@ -32,3 +32,5 @@ dependencies:
   - mypy
   - pip
   - setuptools
+  - pip:
+      - segyio  # conda-forge has no build for NumPy 2

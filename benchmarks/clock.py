@@ -1,11 +1,13 @@
 """Timing the stages of a job. Both libraries' drivers use this, each in its own environment."""
 
+import gc
 import json
 import os
 import resource
 import subprocess
 import time
-from collections.abc import Iterator
+import timeit
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,11 @@ class Clock:
     def report(self, **results: Any) -> None:
         """Print one line of JSON."""
         print(json.dumps({"seconds": self.seconds, "megabytes": self.megabytes(), **results}))
+
+
+def best_time(task: Callable[[], object], repeats: int = 7) -> float:
+    """In seconds."""
+    return min(timeit.repeat(task, "gc.enable()", number=1, repeat=repeats, globals={"gc": gc}))
 
 
 def run_job(python: list[str], script: str, *arguments: Any) -> dict[str, Any]:

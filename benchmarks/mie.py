@@ -36,7 +36,7 @@ def scattered(
     sources: np.ndarray,
     receivers: np.ndarray,
 ) -> np.ndarray:
-    """Of shape (sources, receivers). Antennas are complex places, or real angles of plane waves and of the far field."""
+    """By source and receiver. Antennas are complex places, or real angles of plane waves and of the far field."""
     n = np.arange(-(most := int(k * radius + 6 * (k * radius) ** (1 / 3)) + 15), most + 1)
     sources, receivers = sources[:, None], receivers[:, None]
     if np.iscomplexobj(sources):

@@ -5,12 +5,10 @@ million: an inversion with over a million complex unknowns at one frequency; run
 """
 
 import argparse
-import time
-from collections.abc import Callable
 
 import mie
 import numpy as np
-from clock import Clock, print_table
+from clock import Clock, best_time, print_table
 from mpi4py import MPI
 
 import infdim_bayes as ib
@@ -22,16 +20,6 @@ args, world = parser.parse_args(), MPI.COMM_WORLD
 
 def ring(count: int, radius: float) -> ib.LineAntennas:
     return ib.LineAntennas.on_a_circle(radius, 2 * np.pi * np.arange(count) / count)
-
-
-def best_time(task: Callable[[], object]) -> float:
-    task()
-    times = []
-    for _ in range(7):
-        began = time.perf_counter()
-        task()
-        times.append(time.perf_counter() - began)
-    return min(times)
 
 
 def jacobian_cost(size: float) -> dict[str, str]:

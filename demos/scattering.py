@@ -23,7 +23,7 @@ option(
 option("--polarization", "--polarisation", help="TM or TE (default: the file's name, or TM)")
 option("--highest", type=float, default=np.inf, help="leave out higher frequencies, in GHz")
 option("--modes", type=int, help="the shape's highest harmonic (default: 12, and 48 for the kite)")
-option("--draws", type=int, default=200, help="in each of 4 chains; 0 stops at Laplace")
+option("--draws", type=int, default=600, help="in each of 4 chains; 0 stops at Laplace")
 option("--one-sided", action="store_true", help="light the kite from the right only")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 comm = ib.groups(world.size)  # each rank takes whole frequencies, and later whole chains

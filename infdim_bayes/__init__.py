@@ -44,9 +44,13 @@ from .io.observations import Observations, read_observations
 from .io.obstacles import plot_scattering
 from .io.plots import plot
 from .io.results import save
+from .io.segy import Traces, read_segy, write_segy
 from .linalg.groups import groups
-from .physics.antennas import FarField, LineAntennas, PlaneWaves
-from .physics.scattering import Scattering
+from .physics.elastic.medium import Medium
+from .physics.elastic.seismic import ElasticWaves
+from .physics.elastic.survey import MomentTensor, PointForce, ricker
+from .physics.maxwell.antennas import FarField, LineAntennas, PlaneWaves
+from .physics.maxwell.scattering import Scattering
 from .physics.shape import StarShape
 from .version import __version__
 
@@ -68,6 +72,7 @@ __all__ = [
     "Dirichlet",
     "DiscretePosterior",
     "Domain",
+    "ElasticWaves",
     "EllipticPrior",
     "FarField",
     "Functionals",
@@ -82,10 +87,13 @@ __all__ = [
     "LogNormalNoise",
     "MapResult",
     "MaternPrior",
+    "Medium",
+    "MomentTensor",
     "Objective",
     "Observations",
     "Particles",
     "PlaneWaves",
+    "PointForce",
     "Points",
     "PoissonNoise",
     "Positive",
@@ -100,6 +108,7 @@ __all__ = [
     "SteadyPDE",
     "StoredFields",
     "StudentTNoise",
+    "Traces",
     "TransientPDE",
     "VariationalApproximation",
     "WeightChoice",
@@ -127,6 +136,8 @@ __all__ = [
     "read_fresnel",
     "read_mesh",
     "read_observations",
+    "read_segy",
+    "ricker",
     "sample",
     "save",
     "smc",
@@ -134,6 +145,7 @@ __all__ = [
     "transfer",
     "variational",
     "weight_path",
+    "write_segy",
 ]
 
 parallel.prepare_job()

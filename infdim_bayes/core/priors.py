@@ -112,11 +112,13 @@ def _plain(prior: Any) -> Prior:
 
 
 class Positive(_Transformed):
-    """The log-normal prior of m = exp(x), where x has the Gaussian `prior`."""
+    """The log-normal prior of m = `lower` + exp(x), where x has the Gaussian `prior`."""
 
-    def __init__(self, prior: Prior) -> None:
-        super().__init__(_plain(prior), Exponential())
-        self.arguments = {"prior": prior}
+    def __init__(self, prior: Prior, lower: float = 0.0) -> None:
+        if (least := finite_array("lower", lower)).ndim:
+            raise InputError("lower must be one number")
+        super().__init__(_plain(prior), Exponential(float(least)))
+        self.arguments = {"prior": prior} | ({"lower": lower} if lower else {})
 
 
 class Bounded(_Transformed):

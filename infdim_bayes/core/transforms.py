@@ -35,16 +35,19 @@ class Transform(ABC):
 
 
 class Exponential(Transform):
+    def __init__(self, lower: float) -> None:
+        self._lower = lower
+
     def __call__(self, x: Array) -> Array:
-        with np.errstate(over="ignore"):
-            return np.exp(x)
+        return self._lower + self.derivatives(x)[0]
 
     def derivatives(self, x: Array) -> tuple[Array, Array]:
-        return self(x), self(x)
+        with np.errstate(over="ignore"):
+            return (slope := np.exp(x)), slope
 
     def inverse(self, m: Array) -> Array:
         with np.errstate(divide="ignore", invalid="ignore"):
-            return np.log(m)
+            return np.log(m - self._lower)
 
 
 class Logistic(Transform):

@@ -28,7 +28,7 @@ class PointReadings:
         require_same(comm, "the sensors' points", sensors.points)
         components = _components(sensors, space)
         self._rows = slice(self.size * comm.rank // comm.size, self.size * (comm.rank + 1) // comm.size)
-        places = _locate(sensors, self._rows, space.mesh, locator or Locator(space.mesh))
+        places = places_of(sensors, self._rows, space.mesh, locator or Locator(space.mesh))
         directions = None if sensors.directions is None else padded(sensors.directions[self._rows])
         mat = evaluation_matrix(space.functions, places, components[self._rows], directions)
         self._matrix = SparseMatrix(mat, space, space)  # only its bare products are used
@@ -63,7 +63,7 @@ def _components(sensors: Points, space: FieldSpace) -> Indices:
     return components
 
 
-def _locate(sensors: Points, share: slice, mesh: Any, locator: Locator) -> Places:
+def places_of(sensors: Points, share: slice, mesh: Any, locator: Locator) -> Places:
     """The places of this rank's share of the sensors, or an error about the first one outside."""
     if sensors.points.shape[1] < mesh.geometry.dim:
         raise InputError(

@@ -1,7 +1,7 @@
 """The spectrum of the misfit's Hessian against the prior, by the route that costs fewer solves."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,14 @@ from ..core.posterior import Curvature, Evaluation, Posterior
 from ..linalg.accuracy import accuracy
 from ..linalg.blocks import SLICE_WIDTH, Block, slices
 from ..linalg.random import Key
-from ..linalg.spectrum import Krylov, Spectrum, factored_spectrum, krylov_spectrum
+from ..linalg.spectrum import (
+    Krylov,
+    Spectrum,
+    factored_spectrum,
+    krylov_spectrum,
+    nystrom_factor,
+    principal_axes,
+)
 from ..parallel import everywhere
 from ..progress import Progress, decades
 from .checkpoint import Journal
@@ -137,3 +144,49 @@ def misfit_spectrum(
         spectrum = factored_spectrum(factor, prior.mass, tolerance, max_rank)
     keep(spectrum=spectrum)
     return spectrum
+
+
+def spectrum_within(
+    here: Evaluation, budget: int, tolerance: float, report: Progress, journal: Journal
+) -> Spectrum:
+    """That of a Gauss-Newton Hessian no larger than the true one, from so many products at most.
+
+    It is Nystrom's approximation on a block Krylov space. The last products are with fresh noise, and first serve
+    to estimate the trace of what the others missed.
+    """
+    posterior, prior = here.posterior, here.posterior.prior
+    if data_space_fits(posterior) and posterior.forward.size <= budget * posterior.forward.product_cost:
+        return misfit_spectrum(here, "gauss_newton", tolerance, None, report, journal)
+    state, solves = journal.resume() or {}, _Solves(posterior, tolerance / 10)
+    if not state or prior.norm(state["whitened"] - here.whitened) > 0:
+        empty = prior.space.zeros(0)
+        state = {"whitened": here.whitened, "tests": prior.mass(empty), "images": empty, "basis": empty}
+    probes, width = min(budget // 4, 8), min(budget // 4, 16)
+
+    def extend(tests: Block) -> None:
+        images = solves(partial(here.curvature, tests, "gauss_newton"), lambda norm: norm)
+        state.update(tests=Block.join([state["tests"], tests]), images=Block.join([state["images"], images]))
+        report.count(state["tests"].width, budget, "Hessian products")
+        journal.offer(lambda: state, is_last=state["tests"].width > budget - probes)
+
+    if not state["tests"].width:
+        extend(prior.white_noise(Key(0, (1,)), range(width)))
+    while (left := budget - probes - state["tests"].width) > 0 and "first_probe" not in state:
+        fresh, basis = state["images"][-width:], state["basis"]
+        for floor in ((tolerance / 6) ** 2, 0.25):  # the second pass removes what rounding left of the first
+            fresh = principal_axes(fresh - basis @ basis.pair(prior.mass(fresh)), prior.mass, floor)[0][:left]
+            if not fresh.width:
+                break
+        if not fresh.width:
+            break
+        state["basis"] = Block.join([basis, fresh])
+        extend(prior.mass(fresh))
+    if "first_probe" not in state:
+        state["first_probe"] = state["tests"].width
+        extend(prior.white_noise(Key(0, (1,)), range(width, width + probes)))
+    tests, images, first = state["tests"], state["images"], state["first_probe"]
+    known = nystrom_factor(tests[:first], images[:first]).pair(tests[first:])
+    missed = float(np.mean(tests[first:].pair_columns(images[first:]) - np.sum(known**2, axis=0)))
+    factor = nystrom_factor(tests, images)
+    spectrum = factored_spectrum(factor if factor.width else images, prior.mass, tolerance, None)
+    return replace(spectrum, left_out=missed if missed > tolerance / 2 else 0.0)

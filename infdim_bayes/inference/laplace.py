@@ -8,8 +8,8 @@ from ..errors import Array, InputError, positive_number, whole_number
 from ..linalg.spectrum import Spectrum
 from ..progress import Progress
 from .checkpoint import Destination, Journal
-from .curvature import misfit_spectrum
-from .newton import search
+from .curvature import misfit_spectrum, spectrum_within
+from .newton import Method, search
 from .results import MapResult, Result
 
 HESSIANS = ("gauss_newton", "full")
@@ -23,7 +23,10 @@ def laplace(
     rtol: float = 1e-6,
     tolerance: float = 0.01,
     max_rank: int | None = None,
-    max_iterations: int = 200,
+    budget: int | None = None,
+    method: Method = "auto",
+    max_iterations: int | None = None,
+    stop_after: int | None = None,
     checkpoint: Destination = None,
     progress: bool = True,
 ) -> "LaplaceApproximation":
@@ -33,6 +36,7 @@ def laplace(
         hessian: "gauss_newton", or "full", which has negative eigenvalues too.
         tolerance: Bounds the relative error that truncating the spectrum leaves in any variance.
         max_rank: Stop with an error if the tolerance needs more eigenpairs than this.
+        budget: The most Hessian products for the spectrum. If they are too few, the variances are upper bounds.
     """
     if hessian not in HESSIANS:
         raise InputError(f"hessian must be one of {HESSIANS}, not {hessian!r}")
@@ -40,12 +44,20 @@ def laplace(
         raise InputError(f"tolerance is a relative error, and must be below 1, not {tolerance!r}")
     if max_rank is not None:
         whole_number("max_rank", max_rank)
+    settings: dict[str, Any] = {"tolerance": float(tolerance)}
+    if budget is not None:
+        settings["budget"] = budget = whole_number("budget", budget, 4)
+        if hessian == "full" or max_rank is not None:
+            raise InputError("a budget goes with the Gauss-Newton Hessian, and without max_rank")
     require_posterior(posterior)
     steps = Journal(checkpoint, "map", posterior)
-    journal = Journal(checkpoint, f"spectrum-{hessian}", posterior, {"tolerance": float(tolerance)}, steps)
-    result, here = search(posterior, start, rtol, max_iterations, progress, steps)
+    journal = Journal(checkpoint, f"spectrum-{'budget' if budget else hessian}", posterior, settings, steps)
+    result, here = search(posterior, start, rtol, max_iterations, progress, steps, method, stop_after)
     with here, journal, Progress(posterior.comm, "Laplace", progress) as report:
-        spectrum = misfit_spectrum(here, hessian, tolerance, max_rank, report, journal)
+        if budget is None:
+            spectrum = misfit_spectrum(here, hessian, tolerance, max_rank, report, journal)
+        else:
+            spectrum = spectrum_within(here, budget, tolerance, report, journal)
         report.update(1.0, f"{len(spectrum.values)} eigenpairs")
     return LaplaceApproximation(result, spectrum, hessian, float(tolerance))
 
@@ -73,6 +85,16 @@ class LaplaceApproximation(Result, Approximation):
         super().__init__(gaussian, variances)
 
     @property
+    def converged(self) -> bool:
+        """Whether the search for its centre did."""
+        return self.map.converged
+
+    @property
+    def left_out(self) -> float:
+        """The estimated sum of the eigenvalues that a `budget` left out. It is 0 without one."""
+        return self.spectrum.left_out
+
+    @property
     def kl(self) -> float:
         """The Kullback-Leibler divergence from the prior: the information gained, in nats."""
         return self.map.prior_cost + (self.spectrum.log_det - self.spectrum.effective_dimension) / 2
@@ -93,14 +115,19 @@ class LaplaceApproximation(Result, Approximation):
         return self.log_normalizer + self.posterior.weight * self.posterior.likelihood.log_constant
 
     def summary(self) -> dict[str, Any]:
-        return self.map.summary() | {
-            "hessian": self.hessian,
-            "tolerance": self.tolerance,
-            "variance_error": self.variance_error,
-            "rank": self.rank,
-            "effective_dimension": self.spectrum.effective_dimension,
-            "kl": self.kl,
-            "log_normalizer": self.log_normalizer,
-            "log_normalizer_error": self.log_normalizer_error,
-            "log_evidence": self.log_evidence,
-        }
+        cut = {"left_out": self.left_out, "variances_are_upper_bounds": True} if self.left_out else {}
+        return (
+            self.map.summary()
+            | cut
+            | {
+                "hessian": self.hessian,
+                "tolerance": self.tolerance,
+                "variance_error": self.variance_error,
+                "rank": self.rank,
+                "effective_dimension": self.spectrum.effective_dimension,
+                "kl": self.kl,
+                "log_normalizer": self.log_normalizer,
+                "log_normalizer_error": self.log_normalizer_error,
+                "log_evidence": self.log_evidence,
+            }
+        )

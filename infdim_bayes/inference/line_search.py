@@ -20,7 +20,13 @@ def tempered_cost(point: Evaluation, share: float) -> float:
 
 
 def line_search(
-    here: Evaluation, step: Block, slope: float, share: float, bend: Callable[[Evaluation], Block] | None
+    here: Evaluation,
+    step: Block,
+    slope: float,
+    share: float,
+    bend: Callable[[Evaluation], Block] | None,
+    *,
+    may_grow: bool = False,
 ) -> tuple[Evaluation, float]:
     """An open evaluation that meets Armijo's rule for the tempered cost, and the length that reached it.
 
@@ -28,6 +34,7 @@ def line_search(
 
     Args:
         bend: For a refused trial, gives the offset from the straight line that cancels the model's nonlinearity.
+        may_grow: Within rounding of the cost, the slope along the step must fall, and not the whole gradient.
     """
     length, noise = 1.0, ROUNDING * (1 + abs(here.cost))
     reason = "rounding errors allow no smaller gradient"
@@ -49,7 +56,10 @@ def line_search(
                     break
             rise = tempered_cost(trial, share) - tempered_cost(here, share)
             if trial.cost <= here.cost + noise and (is_tiny or rise <= 1e-4 * length * slope):
-                if trial.gradient_norm < (0.9 * here.gradient_norm if is_tiny else np.inf):
+                size, before = trial.gradient_norm, here.gradient_norm
+                if may_grow:
+                    size, before = abs(trial.gradient.pair(here.posterior.prior.mass(step)).item()), -slope
+                if not is_tiny or size < 0.9 * before:
                     return trial, length
             elif not is_tiny:
                 reason = "no step lowers the cost; check_derivatives tells whether the gradient is right"

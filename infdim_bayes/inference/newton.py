@@ -1,4 +1,4 @@
-"""The MAP point, by inexact Newton-CG in the prior's metric with a line search.
+"""The MAP point, by inexact Newton-CG or L-BFGS in the prior's metric with a line search.
 
 From the prior mean, the first steps see only a share of the misfit, which grows to 1. Precise data make the
 cost a narrow curved valley. Undamped steps reach it far from the minimum, having fitted their own
@@ -8,16 +8,17 @@ linearisation error with a rough field, and must then creep along it.
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from ..core.posterior import Curvature, Evaluation, Posterior, require_posterior
-from ..errors import ConvergenceError, SolveError, positive_number, whole_number
+from ..errors import ConvergenceError, InputError, SolveError, positive_number, whole_number
 from ..linalg.accuracy import TIGHTEST, accuracy
 from ..linalg.blocks import Block
 from ..linalg.cg import Outcome, Preconditioner, conjugate_gradients
 from ..linalg.random import Key
+from ..linalg.secants import Secants
 from ..progress import Progress, decades
 from .checkpoint import Destination, Journal, State
 from .curvature import data_space_fits, gauss_newton_factor
@@ -27,13 +28,17 @@ from .start import earlier_map, warm_start
 
 MOST_CG_ITERATIONS = 200
 
+type Method = Literal["auto", "newton", "lbfgs"]
+
 
 def find_map(
     posterior: Posterior,
     *,
     start: Any = None,
     rtol: float = 1e-6,
-    max_iterations: int = 200,
+    method: Method = "auto",
+    max_iterations: int | None = None,
+    stop_after: int | None = None,
     checkpoint: Destination = None,
     progress: bool = True,
 ) -> MapResult:
@@ -43,6 +48,9 @@ def find_map(
         start: An earlier result, from any mesh, weight or data, or else a field. By default, the prior mean.
         rtol: The gradient's norm must fall to this share of its value at the prior mean. It must also fall
             to 100 sqrt(rtol), which bounds the distance to the MAP point in posterior standard deviations.
+        method: "newton" or "lbfgs". By default the first, unless the model's Hessian products are as dear as gradients.
+        max_iterations: More steps are an error. By default, 200 for Newton and 2000 for L-BFGS.
+        stop_after: After so many steps, give the last iterate, whose `converged` may be False.
         checkpoint: A folder, or a `Checkpoint`, in which the search is kept and from which it resumes.
         progress: False silences the report.
 
@@ -51,7 +59,7 @@ def find_map(
     """
     require_posterior(posterior)
     journal = Journal(checkpoint, "map", posterior)
-    result, here = search(posterior, start, rtol, max_iterations, progress, journal)
+    result, here = search(posterior, start, rtol, max_iterations, progress, journal, method, stop_after)
     here.close()
     return result
 
@@ -60,38 +68,58 @@ def search(
     posterior: Posterior,
     start: Any,
     rtol: float,
-    max_iterations: int,
+    max_iterations: int | None,
     progress: bool,
     journal: Journal | None = None,
+    method: Method = "auto",
+    stop_after: int | None = None,
 ) -> tuple[MapResult, Evaluation]:
     """The result, and the open evaluation at its point. A `Block` as the start is a cold, whitened one."""
     rtol = positive_number("rtol", rtol)
-    whole_number("max_iterations", max_iterations)
+    if method == "auto":
+        method = "lbfgs" if posterior.forward.has_dear_products else "newton"
+    if method not in ("newton", "lbfgs"):
+        raise InputError(f"method must be 'auto', 'newton' or 'lbfgs', not {method!r}")
+    kind, most = (_Newton, 200) if method == "newton" else (_QuasiNewton, 2000)
+    settings: dict[str, Any] = {"rtol": rtol, "method": method}
+    if stop_after is not None:
+        most = settings["stop_after"] = whole_number("stop_after", stop_after)
+    most = settings["max_iterations"] = whole_number(
+        "max_iterations", most if max_iterations is None else max_iterations
+    )
     journal = journal or Journal(None, "map", posterior)
     with journal, Progress(posterior.comm, "MAP", progress) as report:
         with accuracy(min(1e-5 * rtol, 1e-9), may_reuse=True):
-            newton = _Newton(posterior, start, rtol, journal.resume(Iterate, Preconditioner))
-        settings = {"rtol": rtol, "max_iterations": int(max_iterations)}
+            newton = kind(posterior, start, rtol, journal.resume(Iterate, Preconditioner, Secants))
         try:
             with accuracy(min(1e-5 * newton.target / (newton.reference or 1.0), 1e-9), may_reuse=True):
-                newton.run(max_iterations, report, journal)
+                converged = newton.run(most, stop_after, report, journal)
         except SolveError as error:
             newton.here.close()
             journal.offer(newton.snapshot, is_last=True)
             result = newton.result(settings, converged=False)
             raise ConvergenceError(
-                f"the MAP point was not found: {error}. After {result.iterations} Newton steps the cost is "
+                f"the MAP point was not found: {error}. After {result.iterations} {kind.NAME} steps the cost is "
                 f"{result.cost:.6g} and the relative gradient is {result.relative_gradient:.2g}, against "
                 f"rtol={rtol:g}. This error's .result is the last iterate, which start= takes",
                 result,
             ) from error
-    return newton.result(settings, converged=True), newton.here
+    return newton.result(settings, converged=converged), newton.here
 
 
 class _Newton:
     """One search. Until a step has had to be shortened, only one evaluation and its factorisation are open."""
 
-    STORED = ("reference", "preconditioner", "share", "is_near", "is_quadratic", "is_curved", "history")
+    NAME = "Newton"
+    STORED: tuple[str, ...] = (
+        "reference",
+        "preconditioner",
+        "share",
+        "is_near",
+        "is_quadratic",
+        "is_curved",
+        "history",
+    )
 
     def __init__(self, posterior: Posterior, start: Any, rtol: float, earlier: State | None) -> None:
         self.posterior, self.prior = posterior, posterior.prior
@@ -163,16 +191,23 @@ class _Newton:
             self.preconditioner = self.preconditioner.scaled(share / self.share)
             self.share = share
 
-    def run(self, max_iterations: int, report: Progress, journal: Journal) -> None:
+    def run(self, max_iterations: int, stop_after: int | None, report: Progress, journal: Journal) -> bool:
+        """Whether it converged."""
         self._show(report)
-        while self.here.gradient_norm > self.target:
+        while (is_far := self.here.gradient_norm > self.target) and (
+            stop_after is None or len(self.history) <= stop_after
+        ):
             if len(self.history) > max_iterations:
                 raise SolveError(f"max_iterations={max_iterations} was reached")
-            if not self._step():
+            if not (is_far := self._step()):
                 break
             self._show(report)
             journal.offer(self.snapshot)
         journal.offer(self.snapshot, is_last=True)
+        return not is_far
+
+    def _is_within_rounding(self, here: Evaluation, slope: float) -> bool:
+        return here.gradient_norm <= self.rtol * max(self.reference, 1.0) and -slope <= self.distance**2
 
     def _step(self) -> bool:
         """Take one step. False means that the point is the minimiser as far as rounding can tell."""
@@ -186,8 +221,7 @@ class _Newton:
                     here, step, slope, self.share, self._bend if self.is_curved else None
                 )
         except SolveError:
-            is_flat = here.gradient_norm <= self.rtol * max(self.reference, 1.0)
-            if self.share == 1 and not (is_flat and -slope <= self.distance**2):
+            if self.share == 1 and not self._is_within_rounding(here, slope):
                 raise
             self.here = self._evaluate(here.whitened, here)
             was_tempered = self.share < 1
@@ -295,3 +329,40 @@ class _Newton:
             reference_gradient=self.reference,
             settings=settings,
         )
+
+
+class _QuasiNewton(_Newton):
+    """L-BFGS, whose first guess of the inverse Hessian is the prior's covariance, or the start's."""
+
+    NAME = "L-BFGS"
+    STORED = (*_Newton.STORED, "secants")
+    secants: Secants | None = None
+
+    def _balanced_share(self) -> float:
+        return 1.0
+
+    def _first_secants(self) -> Secants:
+        """Its scale gives the Gauss-Newton step along the first direction."""
+        direction, empty = self.preconditioner(self.here.gradient), self.prior.space.zeros(0)
+        dual = self.prior.mass(direction)
+        curvature = (direction + self.here.curvature(dual, "search")).pair(dual).item()
+        return Secants(empty, empty, self.here.gradient.pair(dual).item() / curvature)
+
+    def _step(self) -> bool:
+        here, mass, secants = self.here, self.prior.mass, self.secants or self._first_secants()
+        step = secants.solve(-here.gradient, self.preconditioner, mass)
+        slope = here.gradient.pair(mass(step)).item()
+        here.close()
+        try:
+            self.here, length = line_search(here, step, slope, 1.0, None, may_grow=True)
+        except SolveError:
+            is_done = self._is_within_rounding(here, slope)
+            if not (is_done or secants.steps.width):
+                raise
+            self.here, self.secants = self._evaluate(here.whitened, here), None
+            return not is_done
+        self._record(length, 0, "lbfgs")
+        self.secants = secants.updated(
+            length * step, self.here.gradient - here.gradient, self.preconditioner, mass
+        )
+        return True

@@ -58,7 +58,7 @@ def diagnostic_panels(scene: Scene) -> Iterator[Panel]:
 def _progress(subject: Any) -> tuple[list[float], dict[str, str], str] | None:
     if fit := earlier_map(subject):
         values = [iterate.gradient_norm or np.nan for iterate in fit.history]
-        labels = {"xlabel": "Newton step", "ylabel": "norm of the gradient", "yscale": "log"}
+        labels = {"xlabel": "step", "ylabel": "norm of the gradient", "yscale": "log"}
         caption = (
             "The search for the most probable value. It has arrived when the gradient has all but vanished."
         )

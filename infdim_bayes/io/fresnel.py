@@ -7,7 +7,7 @@ import numpy as np
 from scipy.constants import speed_of_light
 
 from ..errors import Array, InputError
-from ..physics.antennas import Complex, LineAntennas
+from ..physics.maxwell.antennas import Complex, LineAntennas
 from .files import FilePath, reading
 from .tables import read_text
 

@@ -56,7 +56,7 @@ def load(
     Args:
         posterior: The result's own, or the prior that was saved. Without it, the result is `StoredFields` on the
             stored mesh, on the ranks of `comm`.
-        transfer: If the mesh, the prior, the sensors, the data, the noise or the weight differ, give `StoredFields` that are
+        transfer: If the mesh, prior, sensors, data, noise or weight differ, give `StoredFields` that are
             interpolated on this posterior's mesh, and not an error.
     """
     if not isinstance(posterior, Posterior | Prior | None):

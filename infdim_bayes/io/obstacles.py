@@ -8,8 +8,8 @@ from numpy.typing import ArrayLike
 
 from ..errors import InputError
 from ..linalg.groups import groups_of
-from ..physics.antennas import in_the_plane
-from ..physics.scattering import Scattering
+from ..physics.maxwell.antennas import in_the_plane
+from ..physics.maxwell.scattering import Scattering
 from .files import FilePath
 from .plots import drawn
 

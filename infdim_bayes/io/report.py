@@ -103,6 +103,9 @@ def _findings(scene: Scene, about: dict[str, Any]) -> list[tuple[str, str, str]]
         answer = f"The {summary['observations']} measurements determine about {summary['effective_dimension']:.0f} "
         answer += "independent features of the unknown. The rest of the estimate comes from the prior."
         findings.append(("open", "How much do the data tell?", answer))
+    if "left_out" in summary:
+        answer = "No. The budget ended first, so the spreads shown are upper bounds."
+        findings.append(("open", "Was all information in the data used?", answer))
     question = "Can the uncertainty be trusted?"
     if "verdict" in assessment:
         gap = assessment["gap"] + 2 * assessment["gap_error"]

@@ -26,6 +26,7 @@ class Spectrum:
     log_det: float  # the sum of log(1 + value)
     effective_dimension: float  # the sum of value / (1 + value)
     log_det_error: float = 0.0  # the standard error, where the tail is estimated
+    left_out: float = 0.0  # the estimated trace of what a budget left out, which the sums above lack
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,15 @@ def krylov_spectrum(
     return Spectrum(
         values[kept], lanczos.basis[: lanczos.done] @ rotation[:, kept], log_det, dimension, error
     )
+
+
+def nystrom_factor(tests: Block, images: Block) -> Block:
+    """F such that F F* agrees with a positive semidefinite H on the dual `tests`, and nowhere exceeds H."""
+    core = tests.pair(images)
+    sizes = np.sqrt(np.maximum(core.diagonal(), np.finfo(float).tiny))
+    squares, axes = shared_eigh(tests.space.comm, (core + core.T) / (2 * sizes * sizes[:, None]))
+    kept = squares > 1e-10
+    return images @ (axes[:, kept] / np.sqrt(squares[kept]) / sizes[:, None])
 
 
 class _Lanczos:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ..core.priors import Gaussian
 from ..errors import Array, InputError, finite_array, positive_number, whole_number
 from ..fem.parts import Scalars
-from .antennas import Complex, in_the_plane
+from .maxwell.antennas import Complex, in_the_plane
 
 SAMPLES = 1024
 """Around the boundary, for its geometry; and more for many modes."""
@@ -143,7 +143,7 @@ class StarShape:
     def summary(self, draws: Iterable[Any]) -> dict[str, Any]:
         """Means over the draws, each with its `_std`: `centre` (the centroid), `mean_radius`, `width` and `height`."""
         rows = [(self.centroid(draw), self.mean_radius(draw), *self.extent(draw)) for draw in draws]
-        numbers = {}
+        numbers: dict[str, Any] = {}
         for name, column in zip(
             ("centre", "mean_radius", "width", "height"), zip(*rows, strict=True), strict=True
         ):

@@ -17,13 +17,13 @@ import scipy.sparse
 from petsc4py import PETSc
 from scipy.interpolate import BarycentricInterpolator
 
-from ..errors import Array, SolveError
-from ..linalg.blocks import Block, slices
-from ..linalg.family import Counts, Family
-from ..linalg.solver import Solver
-from ..linalg.spaces import RowSpace
-from ..linalg.sparse import SparseMatrix, home_comm
-from ..parallel import together
+from ...errors import Array, SolveError
+from ...linalg.blocks import Block, slices
+from ...linalg.family import Counts, Family
+from ...linalg.solver import Solver
+from ...linalg.spaces import RowSpace
+from ...linalg.sparse import SparseMatrix, home_comm
+from ...parallel import together
 from .antennas import Complex
 from .polar_mesh import PolarMesh
 
@@ -44,8 +44,11 @@ class Cell:
         self.lagrange = BarycentricInterpolator(nodes, eye)
         slopes, ends = self.lagrange.derivative(nodes), self.lagrange([0.0, 1.0])
         self.values = order**2
-        values, traces = np.split(np.eye(self.values + 4 * order), [self.values])
-        values, traces = values.reshape(order, order, -1), traces.reshape(4, order, -1)
+        units = np.eye(self.values + 4 * order)
+        values, traces = (
+            units[: self.values].reshape(order, order, -1),
+            units[self.values :].reshape(4, order, -1),
+        )
         jumps = traces - np.concatenate(
             [np.einsum("er,arl->eal", ends, values), np.einsum("ea,arl->erl", ends, values)]
         )

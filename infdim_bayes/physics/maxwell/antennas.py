@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import special
 
-from ..errors import InputError, finite_array, positive_number
+from ...errors import InputError, finite_array, positive_number
 
 type Complex = NDArray[np.complex128]
 

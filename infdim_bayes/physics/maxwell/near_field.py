@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..errors import Array
-from ..linalg.blocks import slices
-from ..parallel import total
+from ...errors import Array
+from ...linalg.blocks import slices
+from ...parallel import total
 from .antennas import Complex, LineAntennas
 from .waves import State, Wave
 

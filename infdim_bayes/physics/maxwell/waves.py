@@ -18,14 +18,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import Array, SolveError
-from ..linalg.family import Counts
-from ..parallel import total
+from ...errors import Array, SolveError
+from ...linalg.family import Counts
+from ...parallel import total
+from ..dual import Dual
+from ..shape import StarShape
 from .antennas import Antennas, Complex, along
-from .dual import Dual
 from .hdg import Discretisation, Operator, times
 from .polar_mesh import PolarMesh, Rings
-from .shape import StarShape
 
 COARSEST = 0.55
 """A shape is rejected if it leaves less than this share of the resolution that was asked for."""
@@ -158,7 +158,7 @@ class Wave:
             raise
 
     def ladder(self, antennas: Antennas, reach: int) -> Complex:
-        points = self.centre + self.r * self.frequency.heading
+        points: Any = self.centre + self.r * self.frequency.heading
         return antennas.ladder(self.frequency.wavenumber, points[..., 0], reach)
 
     def _cauchy(self, ladder: Any, r: Any = None, slope: Any = None) -> tuple[Any, Any]:
@@ -182,6 +182,7 @@ class Wave:
         operator, ring, order = self.operator, self.mesh.inner_rings, self.mesh.order
         skin = operator.skin.mT @ g
         skin[:, :order] += h
+        given: Any
         if loads is None:
             traces, loaded, given = operator.solve(skin[:, None], ring), None, 0.0
         else:
@@ -298,11 +299,10 @@ class Wave:
                 for each in (sent, received @ weights.T)
             ]
             changes = [each.tangent for each in rows[0]]
+            data = (self._cauchy(ladder, r, slope) for ladder in ladders)
             u, v = (
-                self._solve(
-                    *(each.tangent for each in self._cauchy(ladder, r, slope)), self._loads(changes, old)
-                )
-                for ladder, old in zip(ladders, (state, adjoint), strict=True)
+                self._solve(g.tangent, h.tangent, self._loads(changes, old))
+                for (g, h), old in zip(data, (state, adjoint), strict=True)
             )
             moved = [
                 (ladder, Dual(old.flux, new.flux), Dual(old.trace, new.trace))

@@ -11,19 +11,19 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike
 from scipy.constants import speed_of_light
 
-from ..core.composition import compose
-from ..core.gaussian import Prior
-from ..core.grouping import shared_out
-from ..core.model import DataOperator, Forward, Linearization, Model, Pullback
-from ..errors import Array, InputError, finite_array, positive_number, whole_number
-from ..linalg.blocks import Block
-from ..linalg.family import Counts
-from ..linalg.groups import Groups, groups_of
-from ..linalg.spaces import ArraySpace, ProductSpace, parts_of
-from ..parallel import require_same
+from ...core.composition import compose
+from ...core.gaussian import Prior
+from ...core.grouping import shared_out
+from ...core.model import DataOperator, Forward, Linearization, Model, Pullback
+from ...errors import Array, InputError, finite_array, positive_number, whole_number
+from ...linalg.blocks import Block
+from ...linalg.family import Counts
+from ...linalg.groups import Groups, groups_of
+from ...linalg.spaces import ArraySpace, ProductSpace, parts_of
+from ...parallel import require_same
+from ..shape import StarShape
 from .antennas import Antennas, Complex, FarField, LineAntennas, PlaneWaves, in_the_plane
 from .near_field import total_field
-from .shape import StarShape
 from .waves import Frequency, Setting, Wave
 
 
@@ -135,7 +135,7 @@ class Scattering(Model):
         return data if self._is_whole else data[self.rows]
 
     def field(self, parameter: Any, points: ArrayLike, *, frequency: int = 0, source: int = 0) -> Complex:
-        """The total field at any points, for the frequency and the source with these indices. It is 0 in a conductor."""
+        """The total field for the frequency and the source with these indices. It is 0 in a conductor."""
         forward, block = self._map_at(parameter)
         if not (
             -len(self.each) <= frequency < len(self.each) and -len(self.sources) <= source < len(self.sources)
@@ -189,7 +189,9 @@ class _Map(Forward):
         self._defaults = np.concatenate([each.ravel() for each in defaults.values()])
         self.free = np.concatenate([np.full(each.size, name in used) for name, each in defaults.items()])
         ends = np.cumsum([0, *model.rows.sum(axis=(1, 2))])
-        self.spans = {index: slice(*ends[index : index + 2]) for index in np.flatnonzero(np.diff(ends))}
+        self.spans = {
+            index: slice(*ends[index : index + 2]) for index in np.flatnonzero(np.diff(ends)).tolist()
+        }
 
     def whole(self, values: Array) -> Array:
         whole = self._defaults.copy()

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 from mpi4py import MPI
 
-from ..errors import Array, InputError
+from ...errors import Array, InputError
+from ..shape import StarShape
 from .antennas import Complex
-from .shape import StarShape
 
 MARGIN = 1.5
 """The mesh is made for an obstacle that is larger than the reference circle by this factor, in wavelengths."""
@@ -32,7 +32,7 @@ class Rings:
     offset_rate: Array | Complex
 
     @staticmethod
-    def between(shares: Array, offsets: Array | Complex, nodes: Array) -> "Rings":
+    def between(shares: Array, offsets: Any, nodes: Array) -> "Rings":
         """From the values at the rings' edges."""
         rates = [np.diff(edges)[:, None, None] for edges in (shares, offsets)]
         share, offset = (

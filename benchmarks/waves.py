@@ -1,0 +1,152 @@
+"""The speed and the size of the elastic wave model. Nothing else should run on the machine.
+
+kernel: a step beside PETSc's product, and a gradient beside a forward sweep, on one rank.
+inversion: a small one in 3D. large: a gradient with ten million unknowns in 3D. Those two run on any ranks.
+"""
+
+import argparse
+import time
+from typing import Any
+
+import numpy as np
+from clock import Clock, best_time, print_table
+from dolfinx import fem, mesh
+from elasticity import matrices
+from mpi4py import MPI
+
+import infdim_bayes as ib
+from infdim_bayes.physics.elastic.stepping import Field, Sweep, at_rest
+
+parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+parser.add_argument("studies", nargs="+", choices=["kernel", "inversion", "large"])
+args, world = parser.parse_args(), MPI.COMM_WORLD
+ROCK, WAVELET = ib.Medium(vp=1.8, vs=1.0, density=1.0), ib.ricker(0.38)
+
+
+def box(dim: int, length: float, cells: int, comm: MPI.Comm = world) -> mesh.Mesh:
+    if dim == 2:
+        return mesh.create_rectangle(comm, [[0, 0], [length] * 2], [cells] * 2, mesh.CellType.quadrilateral)
+    return mesh.create_box(comm, [[0] * 3, [length] * 3], [cells] * 3, mesh.CellType.hexahedron)
+
+
+def survey(
+    domain: mesh.Mesh, length: int, sources: int, duration: float, medium: ib.Medium = ROCK, **options: Any
+) -> Any:
+    """Sources and 36 receivers, scattered over the top. The shortest wavelength is just over 1."""
+    dim = domain.topology.dim
+    places = length * np.insert(
+        np.random.default_rng(0).uniform(0.1, 0.9, (36 + sources, dim - 1)), dim - 1, 1, axis=1
+    )
+    forces = [ib.PointForce(each, np.eye(dim)[-1], WAVELET) for each in places[36:]]
+    return ib.ElasticWaves(domain, medium, forces, places[:36], np.arange(0.25, duration, 0.25), **options)
+
+
+def gradient_times(model: Any, space: fem.FunctionSpace, repeats: int) -> list[float]:
+    """Of the prediction alone, and of the prediction with a gradient."""
+    prior = ib.JointPrior(ROCK.prior(space, length=5))
+    posterior = ib.Posterior(prior, model, model.noise(0 * model(), std=1))
+
+    def gradient() -> float:
+        with posterior.at(prior.space.zeros()) as here:
+            return here.gradient_norm
+
+    return [best_time(task, repeats) for task in (model, gradient)]
+
+
+def kernel(dim: int, cells: int, sources: int) -> dict[str, str]:
+    model = survey(box(dim, cells, cells), cells, sources, 40 if dim == 2 else 16)
+    elements, steps = model.elements, 100
+    state = at_rest(elements)
+    state[0] = np.random.default_rng(0).standard_normal(state[0].shape)
+    sweep = Sweep(elements, model.operator(model.reference).coefficients(model.time_step), [Field(state)])
+    step = best_time(lambda: sweep.run(range(steps))) / steps / sources
+    stiffness = matrices(elements.space, ROCK.vp, ROCK.vs, ROCK.density)[0]
+    pruned = stiffness.copy()
+    pruned.chop(1e-13)
+    starts, columns, values = pruned.getValuesCSR()
+    kept = np.append(0, np.cumsum(values != 0))[starts].astype(starts.dtype)
+    pruned = type(stiffness)().createAIJ(
+        stiffness.size, csr=(kept, columns[values != 0], values[values != 0])
+    )
+    x, y = stiffness.createVecs()
+    x.setRandom()
+    products = [
+        best_time(lambda each=each: each.mult(x, y))
+        for each in (stiffness, stiffness.convert("baij", type(stiffness)()), pruned)
+    ]
+    peak = 160 * 10**8 / best_time(lambda: elements.kernel("spin", 10**8), 3)
+    # At each point: derivatives there and back, the two maps, the stress and the scatter. At each node, the move.
+    operations = 4 * dim**2 * 4.4 - 2 * dim**2 - dim + dim**2 * (2 * dim - 1) * 2 + dim * (dim + 4) + dim**2
+    rate = (operations * elements.nodes.size + 2 * model.unknowns) / step
+    forward, gradient = gradient_times(
+        model, fem.functionspace(box(dim, cells, cells // 2), ("Lagrange", 1)), 2
+    )
+    return {
+        "unknowns": f"{model.unknowns:,}",
+        "a step for each source, ms": f"{1e3 * step:.3f}",
+        "times faster than PETSc's product": f"{products[0] / step:.1f}",
+        "than its best: in blocks, or with the zeros removed": f"{min(products) / step:.1f}",
+        "million unknowns a second": f"{model.unknowns / step / 1e6:.0f}",
+        "GFLOP/s": f"{rate / 1e9:.0f}",
+        "share of the measured peak": f"{rate / peak:.0%} of {peak / 1e9:.0f}",
+        "a gradient, in forward sweeps": f"{gradient / forward:.1f}",
+    }
+
+
+def inversion() -> dict[str, str]:
+    def vs(x: np.ndarray) -> np.ndarray:
+        return 1 + 0.15 * np.exp(-((x[0] - 3) ** 2 + (x[1] - 3) ** 2 + (x[2] - 4.5) ** 2))
+
+    began, comm = time.perf_counter(), ib.groups(world.size)
+    clean = survey(box(3, 6, 9, comm), 6, 8, 12, ib.Medium(vp=lambda x: 1.8 * vs(x), vs=vs, density=1))()
+    std, space = (
+        0.03 * clean.std(axis=(2, 3), keepdims=True),
+        fem.functionspace(box(3, 6, 10, comm), ("Lagrange", 1)),
+    )
+    traces = clean + std * np.random.default_rng(1).standard_normal(clean.shape)
+    model, prior, result = (
+        survey(box(3, 6, 6, comm), 6, 8, 12),
+        ib.JointPrior(ROCK.prior(space, length=3, std=0.08)),
+        None,
+    )
+    for band in (model.band(0.3), model.band(0.7)):
+        posterior = ib.Posterior(prior, band, band.noise(traces, std=np.maximum(std, np.median(std))))
+        result = ib.find_map(posterior, start=result, stop_after=15)
+    result = ib.laplace(posterior, start=result, stop_after=0, budget=32)
+    points = np.random.default_rng(2).uniform([1, 1, 3], [5, 5, 6], (2000, 3))
+    error = np.linalg.norm(ib.evaluate(result.map.point["vs"], points) - vs(points.T)) / np.linalg.norm(
+        1 - vs(points.T)
+    )
+    return {
+        "wave unknowns; parameters": f"{model.unknowns:,}; {prior.space.size:,}",
+        "seconds": f"{time.perf_counter() - began:.0f}",
+        "error of vs under the receivers, over the start's": f"{error:.2f}",
+        "misfit, in units of the noise": f"{result.summary()['rms_residual']:.2f}",
+    }
+
+
+def large() -> dict[str, str]:
+    began = time.perf_counter()
+    model = survey(box(3, 38, 38), 38, 1, 30)
+    setup, elements = time.perf_counter() - began, model.elements
+    forward, gradient = gradient_times(model, fem.functionspace(box(3, 38, 19), ("Lagrange", 1)), 1)
+    nanoseconds = 1e9 * gradient * world.size / model.unknowns / model.steps
+    megabytes = world.allreduce(Clock.megabytes())
+    return {
+        "unknowns; steps": f"{model.unknowns:,}; {model.steps}",
+        "set-up, forward and gradient, s": f"{setup:.0f}, {forward:.0f}, {gradient:.0f}",
+        "core-nanoseconds for each unknown and step of a gradient": f"{nanoseconds:.1f}",
+        "peak memory of all ranks, MB": f"{megabytes:.0f}",
+        "bytes for each unknown": f"{2**20 * megabytes / model.unknowns:.0f}",
+        "unknowns in a rank's halo": f"{3 * elements.largest(len(elements.halo)):,.0f}",
+    }
+
+
+if "kernel" in args.studies:
+    cases = [(dim, cells, sources) for dim, cells in ((2, 48), (3, 8)) for sources in (1, 8)]
+    print_table(
+        "degree 4", {f"{case[0]}D, {case[2]} source{'s' * (case[2] > 1)}": kernel(*case) for case in cases}
+    )
+for study in (inversion, large):
+    if study.__name__ in args.studies and (rows := study()) and world.rank == 0:
+        print_table(study.__name__, {f"{world.size} ranks": rows})

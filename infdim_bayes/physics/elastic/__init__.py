@@ -1,0 +1,1 @@
+"""Elastic waves in the time domain, by spectral elements."""

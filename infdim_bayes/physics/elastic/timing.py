@@ -1,0 +1,63 @@
+"""From wavelets to the steps' loads, and from the steps to samples, with the error of leapfrog taken out.
+
+At the frequency omega, leapfrog solves the equations exactly for W = (2 / dt) sin(omega dt / 2). So a load with the
+wavelet's spectrum at W, times dW / d omega, gives steps u_n of which the sum of 2 u_n J_2n(2 t / dt) is the solution at
+the time t. Only the damping is left with an error of second order.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import fft
+from scipy.special import erfc
+
+from ...errors import Array
+from ...linalg.blocks import slices
+
+FADE = 5
+"""After the last sample, wavelets fade out with this standard deviation, in steps."""
+NEGLECTED = 1e-3
+"""The share of the energy of a wavelet's rate that lies above its highest frequency."""
+
+type Wavelet = Callable[[Array], Array]
+
+
+def highest_frequency(wavelet: Wavelet, times: Array) -> float:
+    """In cycles for each unit of time. That of a Ricker wavelet is 2.5 times its peak's."""
+    start, count = min(times[0], 0.0), max(16 * len(times), 2**14)
+    step = (times[-1] - start) / count
+    rates = np.diff(wavelet(start + step * np.arange(count + 1)))
+    rates *= erfc((np.arange(count) / count - 0.85) / 0.04)  # the record's end is not the wavelet's
+    energy = np.cumsum(np.abs(fft.rfft(rates, 4 * count)) ** 2)
+    return float(np.searchsorted(energy, (1 - NEGLECTED) * energy[-1]) / (4 * count * step))
+
+
+class Timing:
+    """The steps start at 0, or at the first of the `times` if that is earlier. They go a little past the last."""
+
+    def __init__(self, times: Array, step: float) -> None:
+        self.step, self.start, self._times = step, min(times[0], 0.0), times
+        self._last = (times[-1] - self.start) / step
+        self.steps = int(self._last + 4.5 * self._last ** (1 / 3)) + 5
+        self._length = 2 * fft.next_fast_len(self.steps + 12 * FADE, real=True)
+        self._angles = np.pi * np.arange(self._length // 2 + 1) / self._length
+
+    def loads(self, wavelets: Sequence[Wavelet]) -> Array:
+        """By step and wavelet."""
+        steps = np.arange(int(self._last) + 12 * FADE)
+        fading = erfc((steps - self._last - 6 * FADE) / (FADE * np.sqrt(2))) / 2
+        values = np.column_stack([each(self.start + self.step * steps) * fading for each in wavelets])
+        used = np.flatnonzero((np.abs(values) > 1e-17 * np.abs(values).max(axis=0)).any(axis=1))
+        spectra = [
+            np.exp(-2j * np.outer(np.sin(self._angles[part]), used)) @ values[used]
+            for part in slices(len(self._angles), 256)
+        ]
+        return fft.irfft(np.cos(self._angles)[:, None] * np.vstack(spectra), axis=0)[: self.steps]
+
+    def sampler(self, derivative: int) -> Array:
+        """The matrix from the steps to the samples of this derivative in time."""
+        rates, matrix = 2 * np.sin(self._angles) / self.step, np.empty((len(self._times), self.steps))
+        for part in slices(len(self._times), 256):
+            phases = np.outer(self._times[part] - self.start, rates) + derivative * np.pi / 2
+            matrix[part] = 2 * fft.irfft(rates**derivative * np.cos(phases))[:, : self.steps]
+        return matrix

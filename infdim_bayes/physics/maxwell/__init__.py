@@ -1,0 +1,1 @@
+"""Time-harmonic electromagnetic scattering in the plane."""
