@@ -37,7 +37,7 @@ def bottom_to_top(space: fem.FunctionSpace) -> list[fem.DirichletBC]:
 
 
 def darcy_model(
-    domain: mesh.Mesh, sensors: ib.Points, *, form: Callable = darcy_form, degree: int = 2, **options: Any
+    domain: mesh.Mesh, sensors: Any, *, form: Callable = darcy_form, degree: int = 2, **options: Any
 ) -> ib.SteadyPDE:
     state, parameter = (fem.functionspace(domain, ("Lagrange", k)) for k in (degree, 1))
     options = {"quadrature_degree": 4, "bcs": bottom_to_top(state)} | options
@@ -61,6 +61,12 @@ def darcy2d(
     domain = domain or mesh.create_unit_square(comm, n, n)
     model = darcy_model(domain, table("darcy2d").sensors, solver=solver, **options)
     return _posterior("darcy2d", model, weight, delta=0.5, anisotropy=THETA, solver=solver)
+
+
+def bottom_flux(posterior: ib.Posterior) -> ib.SteadyPDE:
+    """That of darcy2d. With u = 1 on the top it equals the energy, which converges faster than the boundary integral."""
+    flux = ib.Functionals([lambda u, m: darcy_form(u, m, u)])
+    return darcy_model(posterior.prior.space.mesh, flux)
 
 
 def darcy3d(comm: MPI.Comm, n: int, *, weight: float = 1.0, solver: str = "auto") -> ib.Posterior:

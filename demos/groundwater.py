@@ -1,7 +1,7 @@
 """Infer an aquifer's log transmissivity m from the heads u measured in its wells.
 
 Uniform recharge drains into a river: -div(exp(m) grad u) = 1, with u = 0 on the river and no flow through
-the rest of the boundary.
+the rest of the boundary. It also predicts the discharge into one half of the river.
 """
 
 import argparse
@@ -34,7 +34,8 @@ domain = ib.read_mesh(args.mesh)
 data = ib.read_observations(args.observations, std=args.noise)
 V = fem.functionspace(domain.mesh, ("Lagrange", 2))
 Q = fem.functionspace(domain.mesh, ("Lagrange", 1))
-river = domain.dirichlet(V, 0.0, on=args.river or ("river" if "river" in domain.physical_groups else 1))
+bank = args.river or ("river" if "river" in domain.physical_groups else 1)
+river = domain.dirichlet(V, 0.0, on=bank)
 recharge = fem.Constant(domain.mesh, np.float64(args.recharge))
 
 
@@ -47,6 +48,26 @@ prior = ib.MaternPrior(Q, std=args.std, length=args.length or domain.diameter / 
 posterior = ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=data.std))
 
 approximation = ib.laplace(posterior)
-ib.save(args.output, approximation, title="Log transmissivity of the aquifer")
+
+# The equation's residual against a function that is 1 on the half of the river with the lower x, or else y.
+half = fem.Function(V)
+places = V.tabulate_dof_coordinates()[nodes := river.dof_indices()[0]]
+course = np.vstack(domain.mesh.comm.allgather(places))
+axis = np.ptp(course, axis=0).argmax()
+half.x.array[nodes] = (
+    places[:, axis] < (course[:, axis].min() + course[:, axis].max()) / 2 - 1e-9 * domain.diameter
+)
+outflow = ib.Functionals([lambda u, m: -darcy(u, m, half)])
+discharge = ib.predict(
+    approximation, ib.SteadyPDE(darcy, state=V, parameter=Q, bcs=[river], observe=outflow), draws=64
+)
+
+ib.save(
+    args.output,
+    approximation,
+    title="Log transmissivity of the aquifer",
+    numbers={"discharge": discharge.summary()},
+)
 if domain.mesh.comm.rank == 0:
-    print(f"{approximation}\nreport.html, summary.json and the fields are in {args.output}")
+    print(approximation, f"Discharge into half of the river: {discharge}", sep="\n")
+    print(f"report.html, summary.json and the fields are in {args.output}")

@@ -91,6 +91,8 @@ if args.draws:
     draws = result.draws
 
 numbers |= shape.summary(draws)
+misses = (values - model(fits[roughness].map.point))[is_measured]
+numbers["relative_residual"] = np.linalg.norm(misses) / np.linalg.norm(values[is_measured])
 if "permittivity" in others:
     numbers |= {"permittivity": result.mean["permittivity"], "permittivity_std": result.std()["permittivity"]}
 if not args.data:

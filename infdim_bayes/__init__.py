@@ -8,7 +8,7 @@ from .core.composition import Stack
 from .core.custom_likelihood import CustomLikelihood
 from .core.likelihood import ComplexNoise, GaussianNoise, LogNormalNoise, PoissonNoise, StudentTNoise
 from .core.posterior import Posterior
-from .core.priors import Bounded, Gaussian, Independent, JointPrior, Positive
+from .core.priors import Bounded, Gaussian, Independent, JointPrior, LevelSet, Positive
 from .errors import ConvergenceError, InputError, SolveError
 from .fem.direct import DirectModel
 from .fem.fields import transfer
@@ -23,11 +23,15 @@ from .fem.transient import TransientPDE
 from .inference.assessment import Assessment, Objective, assess, objective
 from .inference.checkpoint import Checkpoint
 from .inference.derivatives import check_derivatives
+from .inference.design import Design, design_sensors
 from .inference.discrete import DiscretePosterior, discrete_update, maximum_entropy
 from .inference.divergence import entropy, kl_divergence
+from .inference.evidence import Learned, compare, learn
+from .inference.fit import FitCheck, check_fit
 from .inference.laplace import LaplaceApproximation, laplace
 from .inference.mcmc import Chains, sample
 from .inference.newton import find_map
+from .inference.prediction import Prediction, predict
 from .inference.results import MapResult
 from .inference.smc import Particles, smc
 from .inference.stored import StoredFields
@@ -68,6 +72,7 @@ __all__ = [
     "ComplexNoise",
     "ConvergenceError",
     "CustomLikelihood",
+    "Design",
     "DirectModel",
     "Dirichlet",
     "DiscretePosterior",
@@ -75,6 +80,7 @@ __all__ = [
     "ElasticWaves",
     "EllipticPrior",
     "FarField",
+    "FitCheck",
     "Functionals",
     "Gaussian",
     "GaussianNoise",
@@ -82,6 +88,8 @@ __all__ = [
     "InputError",
     "JointPrior",
     "LaplaceApproximation",
+    "Learned",
+    "LevelSet",
     "LineAntennas",
     "Load",
     "LogNormalNoise",
@@ -98,6 +106,7 @@ __all__ = [
     "PoissonNoise",
     "Positive",
     "Posterior",
+    "Prediction",
     "Regions",
     "Scalars",
     "Scattering",
@@ -116,7 +125,10 @@ __all__ = [
     "__version__",
     "assess",
     "check_derivatives",
+    "check_fit",
     "choose_weight",
+    "compare",
+    "design_sensors",
     "discrete_update",
     "drop_missing",
     "entropy",
@@ -127,12 +139,14 @@ __all__ = [
     "groups",
     "kl_divergence",
     "laplace",
+    "learn",
     "load",
     "maximum_entropy",
     "objective",
     "observe_field",
     "plot",
     "plot_scattering",
+    "predict",
     "read_fresnel",
     "read_mesh",
     "read_observations",

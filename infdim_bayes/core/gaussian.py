@@ -132,6 +132,10 @@ class Prior(GaussianMeasure):
         """The rank of the covariance."""
         return self.space.size
 
+    def has_coordinate_of(self, other: "Prior") -> bool:
+        """Whether a start from the other prior should keep its whitened coordinate, and not its field."""
+        return self == other
+
     def cheap_noise(self, key: Key, numbers: range) -> Block:
         """As `white_noise`, but it need not be Gaussian, so long as its tails are no heavier."""
         return self.white_noise(key, numbers)

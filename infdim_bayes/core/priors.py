@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import Array, InputError, finite_array
+from ..errors import Array, InputError, finite_array, positive_number
 from ..linalg.blocks import Block
 from ..linalg.random import Key
 from ..linalg.spaces import ArraySpace, ProductSpace
 from ..parallel import everywhere
 from .covariance import correlation_of
 from .gaussian import Prior
-from .transforms import Exponential, Logistic, Piecewise, Quantiles, Transform
+from .transforms import Exponential, Logistic, Piecewise, Quantiles, Steps, Transform
 
 
 class Gaussian(Prior):
@@ -133,6 +133,34 @@ class Bounded(_Transformed):
         self.arguments = {"prior": prior, "lower": lower, "upper": upper}
 
 
+class LevelSet(_Transformed):
+    """Materials with sharp interfaces, which lie where a Gaussian field x passes its `thresholds`.
+
+    Args:
+        values: The materials', rising.
+        thresholds: One fewer than the values, rising.
+        width: The change of x over which an interface is smoothed, so that the misfit has a gradient.
+    """
+
+    def __init__(
+        self, prior: Prior, values: ArrayLike, *, thresholds: ArrayLike = 0.0, width: float = 0.1
+    ) -> None:
+        levels, cuts = finite_array("values", values), np.atleast_1d(finite_array("thresholds", thresholds))
+        if (
+            levels.ndim != 1
+            or cuts.shape != (len(levels) - 1,)
+            or any((np.diff(each) <= 0).any() for each in (levels, cuts))
+        ):
+            raise InputError(
+                "values and thresholds must both rise, and there must be one more value than thresholds"
+            )
+        super().__init__(_plain(prior), Steps(levels, cuts, positive_number("width", width)))
+        self.arguments = {"prior": prior, "values": levels, "thresholds": cuts, "width": width}
+
+    def has_coordinate_of(self, other: Prior) -> bool:
+        return isinstance(other, LevelSet) and self.base.has_coordinate_of(other.base)
+
+
 class Independent(_Transformed):
     """Independent numbers with continuous distributions from `scipy.stats`.
 
@@ -170,6 +198,13 @@ class JointPrior(Prior):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, JointPrior) and list(self.parts.items()) == list(other.parts.items())
+
+    def has_coordinate_of(self, other: Prior) -> bool:
+        return (
+            isinstance(other, JointPrior)
+            and list(self.parts) == list(other.parts)
+            and all(part.has_coordinate_of(other.parts[name]) for name, part in self.parts.items())
+        )
 
     def __hash__(self) -> int:
         return hash(tuple(self.parts.items()))

@@ -65,6 +65,51 @@ class Logistic(Transform):
         return logit((m - self._lower) / self._width)
 
 
+class Steps(Transform):
+    """From each of some rising values to the next, at a threshold of x and over about a `width`.
+
+    A step is (1 + t / sqrt(1 + t^2)) / 2. Its tails fall slowly, so a misfit pulls on x far from an interface too.
+    """
+
+    def __init__(self, values: Array, thresholds: Array, width: float) -> None:
+        self._values, self._thresholds, self._width = values, thresholds, width
+
+    def _sum(self, x: Array, term: Callable[[Array], Array]) -> Array:
+        pairs = zip(np.diff(self._values), self._thresholds, strict=True)
+        return sum(rise / 2 * term((x - threshold) / self._width) for rise, threshold in pairs)
+
+    def __call__(self, x: Array) -> Array:
+        return self._values[0] + self._sum(x, lambda t: 1 + t / np.hypot(1, t))
+
+    def derivatives(self, x: Array) -> tuple[Array, Array]:
+        first, second = (
+            self._sum(x, lambda t: np.hypot(1, t) ** -3),
+            self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5),
+        )
+        return first / self._width, second / self._width**2
+
+    def inverse(self, m: Array) -> Array:
+        """By bisection. A material's own value gives a place well within that material."""
+        low, high = (
+            np.full(m.shape, self._thresholds[end] + sign * 1e4 * self._width)
+            for end, sign in ((0, -1), (-1, 1))
+        )
+        for _ in range(70):
+            is_low = self(middle := (low + high) / 2) < m
+            low, high = np.where(is_low, middle, low), np.where(is_low, high, middle)
+        for end, sign in ((0, -1), (-1, 1)):
+            low[m == self._values[end]] = self._thresholds[end] + sign * 10 * self._width
+        return np.where((self._values[0] <= m) & (m <= self._values[-1]), low, np.nan)
+
+    def moments(self, means: Array, variances: Array) -> tuple[Array, Array]:
+        """Gauss-Hermite nodes would miss a sharp step, so these are 1000 equally likely ones."""
+        sums, stds, middle = np.zeros((2, len(means))), np.sqrt(variances), self(means)
+        for nodes in ndtri((np.arange(1000) + 0.5) / 1000).reshape(50, 20):
+            offsets = self(means[:, None] + stds[:, None] * nodes) - middle[:, None]
+            sums += [offsets.sum(axis=1) / 1000, (offsets**2).sum(axis=1) / 1000]
+        return middle + sums[0], np.maximum(sums[1] - sums[0] ** 2, 0.0)
+
+
 class Quantiles(Transform):
     """Takes standard normal numbers to continuous distributions of `scipy.stats`, old style or new."""
 
@@ -134,3 +179,9 @@ class Piecewise(Transform):
         for rows, transform in self._pieces:
             x[rows] = transform.inverse(m[rows])
         return x
+
+    def moments(self, means: Array, variances: Array) -> tuple[Array, Array]:
+        means, variances = means.copy(), variances.copy()
+        for rows, transform in self._pieces:
+            means[rows], variances[rows] = transform.moments(means[rows], variances[rows])
+        return means, variances

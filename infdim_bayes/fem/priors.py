@@ -13,6 +13,7 @@ from ..core.gaussian import Prior
 from ..errors import Array, InputError, positive_number
 from ..linalg.blocks import Block
 from ..linalg.family import Family, Kind
+from ..linalg.fractional import FractionalInverse
 from ..linalg.options import collect_options
 from ..linalg.random import Key
 from ..linalg.sandwich import sandwich_diagonal
@@ -28,7 +29,7 @@ ROBIN_DIVISOR = 1.42
 
 
 class _SquaredInversePrior(Prior):
-    """The covariance S A^-1 M A^-1 S, with S diagonal and A as for `EllipticPrior`."""
+    """The covariance S K M K S, with S diagonal, K = (M^-1 A)^-power M^-1, and A as for `EllipticPrior`."""
 
     def __init__(
         self,
@@ -41,6 +42,7 @@ class _SquaredInversePrior(Prior):
         solver: Kind,
         variance_error: float,
         petsc_options: Mapping[str, Any] | None,
+        power: float = 1.0,
     ) -> None:
         super().__init__(space.unwrap(mean, "mean"))
         space.require_alike()
@@ -63,25 +65,34 @@ class _SquaredInversePrior(Prior):
         self._solver = Solver(self._stiffness, family)
         self._solver.factor()
         self._solver.require_regular()
+        self._fractional = (
+            None if power == 1 else FractionalInverse(self._solver, self._mass, power, cells.dim)
+        )
+        self._solve = (self._fractional or self._solver).solve
         self.variance_error = wanted if family.is_large(space) else 0.0
 
     def mass(self, whitened: Block) -> Block:
         return self._mass @ whitened
 
     def root(self, loads: Block) -> Block:
-        shifts = self._fields.groups.share(self._solver.solve, loads)
+        shifts = self._fields.groups.share(self._solve, loads)
         if self._scale is not None:
             shifts.array *= self._scale
         return shifts
 
     def root_transpose(self, gradients: Block) -> Block:
         loads = gradients if self._scale is None else gradients * self._scale
-        return self._fields.groups.share(self._solver.solve, loads)
+        return self._fields.groups.share(self._solve, loads)
 
     def whiten(self, shifts: Block) -> Block:
         solver = Solver(self._mass, Family("the mass matrix", {"ksp_type": "cg", "pc_type": "jacobi"}))
         solver.factor()
-        return solver.solve(self._stiffness @ (shifts if self._scale is None else shifts * (1 / self._scale)))
+        shifts = shifts if self._scale is None else shifts * (1 / self._scale)
+        return (
+            self._fractional.undo(shifts, solver)
+            if self._fractional
+            else solver.solve(self._stiffness @ shifts)
+        )
 
     def white_noise(self, key: Key, numbers: range) -> Block:
         return self._noise(key, numbers)
@@ -99,7 +110,9 @@ class _SquaredInversePrior(Prior):
     def _diagonal(self, rtol: float | None) -> Array:
         if self.variance_error:
             return self.estimate_variances(lambda noise: noise, rtol)
-        return sandwich_diagonal(self._solver, self._mass)
+        return (
+            self._fractional.variances() if self._fractional else sandwich_diagonal(self._solver, self._mass)
+        )
 
 
 class EllipticPrior(_SquaredInversePrior):
@@ -159,7 +172,7 @@ class EllipticPrior(_SquaredInversePrior):
 
 
 class MaternPrior(_SquaredInversePrior):
-    """A Matern field of smoothness nu = 2 - d / 2 on a d-dimensional mesh, with the given `std` at every node.
+    """A Matern field with the given `std` at every node.
 
     The elliptic prior with that correlation is divided by its own exact standard deviation, which removes
     the effect of walls, corners, curvature and cell size on the variance. Every coefficient, and the mean,
@@ -167,6 +180,7 @@ class MaternPrior(_SquaredInversePrior):
 
     Args:
         space: A continuous Lagrange space. The components of a vector are independent.
+        smoothness: nu, up to 4. The default, 2 - d / 2 on a d-dimensional mesh, is several times cheaper than others.
         length: sqrt(8 nu) / kappa, the distance at which the correlation has fallen to about 0.13.
         anisotropy: A matrix. Along an eigenvector with eigenvalue s, the length is sqrt(s) times `length`.
 
@@ -179,6 +193,7 @@ class MaternPrior(_SquaredInversePrior):
         *,
         std: Any,
         length: Any,
+        smoothness: float | None = None,
         anisotropy: Any = None,
         mean: Any = 0.0,
         solver: Kind = "auto",
@@ -189,9 +204,16 @@ class MaternPrior(_SquaredInversePrior):
         self.arguments = {"std": std, "length": length, "anisotropy": anisotropy, "mean": mean}
         self._std = _positive_std(fields, std)
         dim = space.mesh.topology.dim
-        kappa = np.sqrt(8 * (2 - dim / 2)) / scalar_coefficient(fields, "length", length)
+        nu = 2 - dim / 2 if smoothness is None else positive_number("smoothness", smoothness)
+        if nu > 4:
+            raise InputError(f"smoothness must be at most 4, not {nu:g}")
+        if smoothness is not None:
+            self.arguments["smoothness"] = smoothness
+        kappa, power = np.sqrt(8 * nu) / scalar_coefficient(fields, "length", length), nu / 2 + dim / 4
         theta, normal = anisotropy_coefficient(fields, anisotropy), ufl.FacetNormal(space.mesh)
-        delta = kappa ** (dim / 2)  # keeps the variance level where the length changes
+        delta = (
+            kappa ** (dim / 2) if power == 1 else 1.0
+        )  # keeps the variance level, or else the spectrum above 1
         super().__init__(
             fields,
             diffusion=delta / kappa**2 * theta,
@@ -201,6 +223,7 @@ class MaternPrior(_SquaredInversePrior):
             solver=solver,
             variance_error=variance_error,
             petsc_options=petsc_options,
+            power=power,
         )
         variances = self._diagonal(rtol=1e-9)  # they define this prior, on any number of ranks
         self._scale = (self._std / np.sqrt(variances))[:, None]

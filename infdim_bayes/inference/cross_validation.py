@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..core.likelihood import Square
+from ..core.likelihood import Misfit, Square
 from ..errors import Array, InputError, SolveError, whole_number
 from ..linalg.blocks import slices
 from ..linalg.random import Key
@@ -36,21 +36,26 @@ def fold_rows(folds: Any, size: int, seed: int) -> Folds:
     return [order[firsts[counts == count][:, None] + np.arange(count)] for count in np.unique(counts)]
 
 
-def held_out_log_density(approximation: LaplaceApproximation, folds: Folds, is_scaled: bool = True) -> float:
-    """The sum over the folds. The noise in a prediction is the likelihood, to the power w if it `is_scaled`."""
+def linearised(approximation: LaplaceApproximation) -> tuple[Array, Misfit, Array]:
+    """The prediction at the MAP point, the misfit there, and a root of the predictions' posterior covariance."""
     posterior, gaussian = approximation.posterior, approximation.gaussian
-    weight, likelihood = posterior.weight, posterior.likelihood
     with posterior.at(gaussian.mean) as here:
         changes = np.empty((len(here.prediction), approximation.rank))
         for part in slices(approximation.rank):
             changes[:, part] = here.linearization.jacobian(posterior.prior.shift(gaussian.vectors[part]))
-    phi = likelihood.at(here.prediction)
-    slopes, spread = weight * phi.gradient, changes / np.sqrt(1 + gaussian.values)
+    return here.prediction, posterior.likelihood.at(here.prediction), changes / np.sqrt(1 + gaussian.values)
+
+
+def held_out_log_density(approximation: LaplaceApproximation, folds: Folds, is_scaled: bool = True) -> float:
+    """The sum over the folds. The noise in a prediction is the likelihood, to the power w if it `is_scaled`."""
+    weight, likelihood = approximation.posterior.weight, approximation.posterior.likelihood
+    prediction, phi, spread = linearised(approximation)
+    slopes = weight * phi.gradient
     factor = weight * phi.fisher(spread)
     fitted = cost = 0.0
     noise = 1.0 if is_scaled else weight  # its variance, in units of the weighted likelihood's
     for rows in folds:
-        roots = _inverse_roots(phi.fisher, rows, len(slopes)) / np.sqrt(weight)
+        roots = inverse_roots(phi.fisher, rows, len(slopes)) / np.sqrt(weight)
         if roots.ndim == 2:
             residuals, leverage = (roots * slopes[rows])[:, :, None], spread[rows] / roots[:, :, None]
         else:
@@ -63,11 +68,11 @@ def held_out_log_density(approximation: LaplaceApproximation, folds: Folds, is_s
             wider = 1 + singular**2 / (left * noise)
             squares = (axes.mT @ residuals)[:, :, 0] ** 2 / noise
             cost += np.sum(squares * (1 / (left**2 * wider) - 1) + np.log(wider)) / 2
-    exact = likelihood.tempered_log_density(here.prediction, weight / noise)
+    exact = likelihood.tempered_log_density(prediction, weight / noise)
     return float((fitted if exact is None else exact) - cost)
 
 
-def _inverse_roots(precision: Square, rows: np.ndarray, size: int) -> Array:
+def inverse_roots(precision: Square, rows: np.ndarray, size: int) -> Array:
     """The inverse Cholesky factor of each fold's own block, or just its diagonal where the data are independent."""
     probes = np.column_stack([np.ones(size), Key(0).generator().uniform(1, 2, size)])
     diagonal, image = precision(probes).T

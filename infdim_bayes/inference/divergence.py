@@ -31,7 +31,7 @@ def kl_divergence(first: Any, second: Any) -> float:
         if p.shape != q.shape:
             raise InputError(f"the two distributions have the shapes {p.shape} and {q.shape}")
         return float(rel_entr(p, q).sum())
-    other = _own_form(second, "second")
+    other = gaussian_of(second, "second")
     try:
         own, mean, has_same_covariance = _compare(other.prior, first, "first")
         if has_same_covariance:
@@ -56,7 +56,7 @@ def entropy(distribution: Any) -> float:
     """In nats: Shannon's for a list of probabilities, and the differential one for a Gaussian on arrays."""
     if not isinstance(distribution, GaussianMeasure):
         return float(entr(probabilities("distribution", distribution)).sum())
-    gaussian, space = _own_form(distribution, "distribution"), distribution.space
+    gaussian, space = gaussian_of(distribution, "distribution"), distribution.space
     parts = space.parts.values() if isinstance(space, ProductSpace) else [space]
     if not all(isinstance(part, ArraySpace) for part in parts):
         raise InputError(
@@ -79,7 +79,7 @@ class _Singular(InputError):
     """One Gaussian has no density against the other."""
 
 
-def _own_form(given: Any, name: str) -> LowRank:
+def gaussian_of(given: Any, name: str) -> LowRank:
     if isinstance(given, Approximation):
         return given.gaussian
     if not isinstance(given, Prior):
@@ -102,7 +102,7 @@ def relative_to(prior: Prior, given: Any, name: str) -> LowRank:
 
 def _compare(prior: Prior, given: Any, name: str) -> tuple[LowRank, Block, bool]:
     """The Gaussian in its own prior's terms, its mean in those of `prior`, and whether the two priors vary alike."""
-    own = _own_form(given, name)
+    own = gaussian_of(given, name)
     if own.prior == prior:
         return own, own.mean, True
     if own.prior.space != prior.space:

@@ -8,10 +8,8 @@ from ..errors import Array
 from ..linalg.blocks import Block
 
 
-class Result:
-    """It prints as a table, in a notebook too. `settings` are the seed and the options that made it."""
-
-    settings: dict[str, Any]
+class Numbers:
+    """It prints as a table, in a notebook too."""
 
     @property
     def title(self) -> str:
@@ -25,6 +23,12 @@ class Result:
         return describe(
             self.title + " (NOT converged)" * (not getattr(self, "converged", True)), self.summary()
         )
+
+
+class Result(Numbers):
+    """What `save` and `plot` take. `settings` are the seed and the options that made it."""
+
+    settings: dict[str, Any]
 
 
 def sizes_of(posterior: Posterior) -> dict[str, Any]:

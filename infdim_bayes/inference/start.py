@@ -45,7 +45,7 @@ def warm_start(posterior: Posterior, start: Any) -> tuple[Block, Block]:
 
     earlier = _as_gaussian(start, space.size)
     carry = space.transfer_from(old.prior.space)
-    if old.prior.space == space and old.prior != prior:
+    if old.prior.space == space and not prior.has_coordinate_of(old.prior):
         point = carry(old.prior.physical(old.prior.center + old.prior.shift(earlier.mean)))
         return prior.whiten(prior.coordinate(point, "start") - prior.center), space.zeros(0)
     values = earlier.values * posterior.weight / old.weight

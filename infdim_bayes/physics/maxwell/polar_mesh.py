@@ -5,6 +5,7 @@ and does not depend on the boundary. The mesh moves with the obstacle's centre. 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
