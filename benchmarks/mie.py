@@ -67,8 +67,8 @@ def error(size: float, material: str | complex, polarization: str, is_mapped: bo
 
 
 def order(degree: int, material: str | complex, polarization: str, **options: Any) -> float:
-    """Of the convergence on the mapped mesh, at ka = 3, from 10 to 30 nodes for each wavelength."""
+    """Of the convergence on the mapped mesh, at ka = 3, from 20 to 40 nodes for each wavelength."""
     coarse, fine = (
-        error(3, material, polarization, True, degree=degree, resolution=n, **options) for n in (10, 30)
+        error(3, material, polarization, True, degree=degree, resolution=n, **options) for n in (20, 40)
     )
-    return float(np.log(coarse / fine) / np.log(3))
+    return float(np.log(coarse / fine) / np.log(2))

@@ -64,7 +64,7 @@ def darcy2d(
 
 
 def bottom_flux(posterior: ib.Posterior) -> ib.SteadyPDE:
-    """That of darcy2d. With u = 1 on the top it equals the energy, which converges faster than the boundary integral."""
+    """That of darcy2d. With u = 1 on the top it equals the energy, which converges faster."""
     flux = ib.Functionals([lambda u, m: darcy_form(u, m, u)])
     return darcy_model(posterior.prior.space.mesh, flux)
 

@@ -2,6 +2,7 @@
 
 Without --data, the ground is a small invented one. With it, it is 4 by 2 km of Marmousi-II below the water (Martin,
 Wiley and Marfurt, The Leading Edge 25, 2006; reduced by D. Köhn). The data come from a finer mesh, and have noise.
+Marmousi's top lets waves out, as the water above it would.
 """
 
 import argparse
@@ -21,7 +22,7 @@ parser.add_argument("--output", type=Path, default="results", help="the folder f
 parser.add_argument(
     "--frequency", type=float, default=3.5, help="the wavelet's peak, in Hz; the mesh follows it"
 )
-parser.add_argument("--steps", type=int, default=20, help="of L-BFGS in each band")
+parser.add_argument("--steps", type=int, default=30, help="of L-BFGS in each band")
 parser.add_argument("--budget", type=int, default=96, help="Hessian products for the uncertainty")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 comm = ib.groups(world.size if world.size <= 16 else 1)  # each rank takes whole sources
@@ -55,16 +56,25 @@ truth, start = (
 )
 wavelet, times = ib.ricker(args.frequency), np.arange(0, duration, 0.016)
 sources = [ib.PointForce([place, -20], [0, -1], wavelet) for place in np.linspace(100, width - 100, 16)]
-receivers = [[place, 0] for place in np.arange(20, width, 40)]
+shot, place = np.nonzero(np.abs(np.subtract.outer([each.place[0] for each in sources], x[1::2])) > 200)
+receivers = ib.Points(
+    np.outer(x[1::2][place], [1, 0]), sources=shot
+)  # those nearer would see the mesh's size
+survey = {
+    "sources": sources,
+    "receivers": receivers,
+    "times": times,
+    "absorbing": "all" if args.data else "sides",
+}
 size = 0.38 * grids("smooth2")[1].min() / args.frequency  # a little under the shortest wavelength
 
-clean = ib.ElasticWaves(ground(size / 1.5), truth, sources, receivers, times)()
-std = 0.05 * np.sqrt(np.mean(clean**2, axis=(2, 3), keepdims=True))
+clean = ib.ElasticWaves(ground(size / 1.5), truth, **survey, headroom=1)()
+std = 0.05 * np.sqrt(np.mean(clean**2, axis=(1, 2), keepdims=True))
 traces = clean + std * np.random.default_rng(0).standard_normal(clean.shape)
 
-model = ib.ElasticWaves(ground(size), start, sources, receivers, times, headroom=1.4)
+model = ib.ElasticWaves(ground(size), start, **survey)
 space = fem.functionspace(ground(size / 2.5), ("Lagrange", 1))
-prior = ib.JointPrior(start.prior(space, length=250, anisotropy=np.diag([4.0, 1.0]), density_std=0.05))
+prior = ib.JointPrior(start.prior(space, length=120, anisotropy=np.diag([4.0, 1.0]), density_std=0.05))
 result = None
 for share in (0.3, 0.45, 0.65, 0.9, 1.3, 1.8, 2.5):  # of the peak frequency
     band = model.band(share * args.frequency)
@@ -83,7 +93,7 @@ numbers: dict[str, Any] = {
     "misfit_reduction": 1 - misfits[1] / misfits[0],
     "vs_error_reduction": 1 - errors[1] / errors[0],
 }
-numbers["std_of_log_vs_by_depth"] = [round(each.mean(), 4) for each in np.array_split(spread, 5)]
+numbers["std_of_log_vs_by_depth"] = [round(float(each.mean()), 4) for each in np.array_split(spread, 5)]
 ib.save(args.output, result, title="Wave speeds", numbers=numbers)
 
 if world.rank == 0:
@@ -94,19 +104,12 @@ if world.rank == 0:
         figure.colorbar(axes.pcolormesh(x, z, image, **colours), label="m/s" * (image is not spread))
         axes.set(title=name, xlabel="x, m", ylabel="z, m", aspect="equal")
     for axes, name, predicted in ((left, "before", before), (right, "after", after)):
-        for index in range(0, len(receivers), len(receivers) // 10):
-            gain, place = width / 14 / np.abs(traces[4, index, 1]).max(), receivers[index][0]
-            axes.plot(
-                times,
-                place + gain * traces[4, index, 1],
-                "k",
-                times,
-                place + gain * predicted[4, index, 1],
-                "r",
-                lw=0.7,
-            )
+        for row in np.flatnonzero(shot == 4)[:: len(x) // 20]:
+            both = width / 14 * np.array([traces[row, 1], predicted[row, 1]]) / np.abs(traces[row, 1]).max()
+            axes.set_prop_cycle(color="kr")
+            axes.plot(times, receivers.points[row, 0] + both.T, linewidth=0.7)
         axes.set(
-            title=f"vertical traces of one source (black), and the model's {name}",
+            title=f"vertical traces {name}: data (black) and model",
             xlabel="time, s",
             ylabel="x, m",
         )

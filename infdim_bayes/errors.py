@@ -1,5 +1,7 @@
 """The library's exceptions, and the checks of arguments that raise them. They are raised on every rank."""
 
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import get_close_matches
 from numbers import Integral
 from typing import Any
 
@@ -63,6 +65,15 @@ def _is_symbolic(values: Any) -> bool:
     return (
         any(map(_is_symbolic, values)) if isinstance(values, list | tuple) else hasattr(values, "ufl_shape")
     )
+
+
+def require_spelling(given: Iterable[Any], known: Sequence[str], aliases: Mapping[str, str]) -> None:
+    """Other models' parts may be among the `given` names, but one that is nearly an optional part's is a mistake."""
+    for name in (str(each) for each in given if each not in known):
+        if meant := aliases.get(name.lower()) or next(
+            iter(get_close_matches(name.lower(), known, 1, 0.85)), None
+        ):
+            raise InputError(f"there is no part {name!r}; do you mean {meant!r}?")
 
 
 def row_name(index: int) -> str:

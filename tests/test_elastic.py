@@ -1,5 +1,6 @@
 """Elastic waves against closed forms and DOLFINx's matrices; and their derivatives."""
 
+import gc
 import json
 
 import elasticity
@@ -13,7 +14,7 @@ from mpi4py import MPI
 from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
-from infdim_bayes.physics.elastic.stepping import Stiffness
+from infdim_bayes.physics.elastic.stepping import History, Stiffness
 
 ROCK = ib.Medium(vp=2.0, vs=1.0, density=1.5)
 WAVELET, TIMES = ib.ricker(0.6), np.linspace(0.1, 5, 25)
@@ -198,6 +199,29 @@ def test_a_jump_between_cells_stays_sharp(comm):
     assert_allclose(model({"vs": vs}), model({"vs": lambda x: 1 + 0.2 * (x[1] < 1)}), atol=1e-12)
 
 
+def test_closed_points_free_their_tapes():
+    gc.collect()
+    gc.disable()
+    try:
+        ib.find_map(problem(MPI.COMM_SELF, 1), stop_after=2)
+        assert not [each for each in gc.get_objects() if type(each) is History]
+    finally:
+        gc.enable()
+
+
+def test_ramps_and_noisy_wavelets_are_taken():
+    fine = np.linspace(0, 8, 2000)
+    noisy = fine, WAVELET(fine) + 1e-3 * np.random.default_rng(0).standard_normal(2000)
+    for wavelet in (lambda t: np.clip(t / 3, 0, 1), noisy):
+        coarse, finer = (
+            ib.ElasticWaves(
+                ground(MPI.COMM_SELF, cells), ROCK, ib.PointForce([1, 0.8], [0, 1], wavelet), PLACES, TIMES
+            )()
+            for cells in ((5, 4), (10, 8))
+        )
+        assert np.linalg.norm(coarse - finer) < 0.02 * np.linalg.norm(finer)
+
+
 def test_every_draw_is_a_valid_medium(comm):
     prior = ROCK.prior(fem.functionspace(ground(comm), ("Lagrange", 1)), length=1, ratio_std=1.0)
     assert_allclose(whole(prior["vp_over_vs"].quantile(0.5)), 2)
@@ -213,7 +237,7 @@ def test_bad_input(comm):
     for call, message in [
         (
             lambda: model(sources=ib.PointForce([1, 1], [0, 1], ib.ricker(1))),
-            r"cells must be at most 0\.40\d* long and not 0\.6,",
+            r"cells must be at most 0\.39\d* long and not 0\.6,",
         ),
         (lambda: model(mesh.create_unit_square(comm, 2, 2)), "not a triangle"),
         (lambda: model(medium=ib.Medium(vp=2, vs=lambda x: 1.0 * (x[1] < 1.5), density=1)), "fluid"),
@@ -221,6 +245,16 @@ def test_bad_input(comm):
         (lambda: model(receivers=[[1, 1], [1, 2.5]]), "row 1.*outside the mesh"),
         (lambda: model(receivers=ib.Points(PLACES, sources=1)), "has the source 1"),
         (lambda: model(sources=ib.PointForce([1, 3], [0, 1], WAVELET)), "source 0.*outside"),
+        (lambda: model(sources=ib.PointForce([1, 1], [0, 1], np.ones_like)), "jumps from rest"),
+        (lambda: model(absorbing=["left"]), "absorbing must be"),
+        (lambda: model(absorbing="none", sponge=1), "there are none"),
+        (lambda: model()({"vs": 1, "rho": 1}), "do you mean 'density'"),
+        (
+            lambda: model()(
+                {"vs": fem.Function(fem.functionspace(mesh.create_unit_square(comm, 3, 3), ("P", 1)))}
+            ),
+            "beyond",
+        ),
         (lambda: model(memory=1e4), "memory must be at least"),
         (lambda: model(absorbing="top"), "absorbing must be"),
         (lambda: model()({"vp": 2}), "keys"),

@@ -1,5 +1,7 @@
 """Learned settings against the dense evidence of a linear model."""
 
+from dataclasses import replace
+
 import linear
 import numpy as np
 import pytest
@@ -60,6 +62,17 @@ def test_a_setting_that_the_data_do_not_bound_is_flagged():
     assert learned.intervals()["noise"][0] < 0.1 < learned.intervals()["noise"][1] < 0.2
 
 
+def test_a_setting_at_a_limit_keeps_its_other_bound():
+    learned = ib.learn(
+        lambda noise: build(1, 0.1, noise), {"noise": 0.3}, priors={"noise": scipy.stats.uniform(0.15, 1)}
+    )
+    low, high = learned.intervals()["noise"]
+    assert_allclose([low, learned.values["noise"]], 0.15, 1e-3)
+    assert log_evidence(1, 0.1, 0.15) - log_evidence(1, 0.1, high) - np.log(high / 0.15) == pytest.approx(
+        1.92, abs=0.1
+    )
+
+
 @pytest.mark.split
 def test_ranks_learn_the_same(comm):
     def learned(comm):
@@ -89,6 +102,7 @@ def test_bad_arguments():
         ((build, guess | {"std": 0}), {}, "std must be a positive"),
         ((build, guess), {"std": 2.0}, "frozen"),
         ((build, guess), {"std": scipy.stats.uniform(2, 1)}, "prior is zero"),
+        ((lambda noise: replace(build(1, 0.1, noise), weight=0.5), {"noise": 1}), {}, "weight of 1"),
         ((lambda std: std, {"std": 1}), {}, "must be a Posterior"),
     ]:
         with pytest.raises(ib.InputError, match=message):

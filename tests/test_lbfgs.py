@@ -61,6 +61,8 @@ def test_a_budget_gives_upper_bounds_and_tells_what_is_left(comm, folder):
         assert result.left_out > 0.3 * (exact.eigenvalues.sum() - result.eigenvalues.sum())
     assert excesses[1].mean() < excesses[0].mean() / 2
     again = ib.laplace(posterior, start=exact, budget=32, checkpoint=folder / "32")
+    with pytest.raises(ib.InputError, match="budget"):
+        ib.compare({"cut": again, "whole": exact})
     assert again.left_out == pytest.approx(result.left_out)
     assert ib.laplace(posterior, start=exact, budget=35).left_out == 0
 

@@ -53,7 +53,7 @@ def test_derivatives_and_starts_of_a_level_set(comm):
     problem = linear.on_a_mesh(comm)
     wide, sharp = (
         posterior_at_prior(
-            ib.LevelSet(problem.prior, [0, 0.4, 1], thresholds=[0.2, 0.8], width=width), problem.model
+            ib.LevelSet(problem.prior, [0.1, 0.4, 1], thresholds=[0.2, 0.8], width=width), problem.model
         )
         for width in (0.3, 0.1)
     )

@@ -59,11 +59,26 @@ def test_the_trace_beyond_the_rank_is_estimated():
     found = ib.predict(ib.Gaussian(np.zeros(60), variances), square, order=2, rank=10)
     assert abs(found.mean[0] - variances.sum()) < 3 * found.mean_error[0] < 0.6
     assert found.std[0] == pytest.approx(np.sqrt(2 * variances @ variances), rel=0.05)
+    flat = ib.predict(ib.Gaussian(np.zeros(60), 1.0), square, order=2, rank=10)
+    assert (
+        abs(flat.probability(above=70) - scipy.stats.chi2(60).sf(70))
+        < 3 * flat.probability_error(above=70)
+        < 0.25
+    )
+
+
+def test_a_transform_takes_draws_by_default():
+    found = ib.predict(ib.LevelSet(ib.Gaussian(-0.5, 1.0), [0, 2], width=1e-3), ib.CallableModel(np.ravel))
+    assert (
+        abs(found.probability(above=1) - scipy.stats.norm.sf(0.5))
+        < 3 * found.probability_error(above=1)
+        < 0.15
+    )
 
 
 def test_the_logarithm_of_a_lognormal_quantity_is_linear():
     prior, product = ib.Positive(ib.Gaussian([0.1, 0.2], 0.5)), ib.CallableModel(lambda m: m[:1] * m[1:])
-    found = ib.predict(prior, product, log=True, order=2)
+    found = ib.predict(prior, product, log=True, order=2, draws=0)
     assert_allclose([found.mean[0], found.std[0]], [0.3, 1], atol=1e-5)
 
 
@@ -159,14 +174,37 @@ def test_broken_sensors_are_named_and_their_neighbours_are_not(comm):
     assert bad.p_value < 1e-6 < 0.05 < good.p_value < 0.95
 
 
+def test_other_noises_have_their_own_tails():
+    x, rng = np.linspace(0, 1, 40), np.random.default_rng(0)
+    line, prior = (
+        ib.CallableModel(lambda m: m[0] + m[1] * x, jacobian=lambda m: np.vander(x, 2, True)),
+        ib.Gaussian([1, 0], 4.0),
+    )
+    values = (1 + 2 * x) * np.exp(0.02 * rng.standard_normal(40)) * np.where(np.arange(40) == 17, 3, 1)
+    for noise in (ib.StudentTNoise(values, scale=0.05), ib.LogNormalNoise(values, std=0.02)):
+        check = ib.check_fit(ib.laplace(ib.Posterior(prior, line, noise)))
+        assert check.suspects == [17]
+        assert check.held_out_mean[17] == pytest.approx(1 + 2 * x[17], abs=0.05)
+    rate, prior = (
+        ib.CallableModel(lambda m: m + 0 * x, jacobian=lambda m: np.ones((40, 1))),
+        ib.Positive(ib.Gaussian(0, 1)),
+    )
+    checks = [
+        ib.check_fit(ib.laplace(ib.Posterior(prior, rate, ib.PoissonNoise(rng.poisson(0.5, 40)))))
+        for _ in range(20)
+    ]
+    assert sum(bool(each.suspects) for each in checks) <= 3  # with 5 % each, more have a chance of 2 %
+
+
 def test_bad_arguments():
     problem = linear.on_arrays()
     for call, message in [
         (lambda: ib.predict(problem.prior, lambda m: m), "expected a model"),
         (lambda: ib.predict(problem.posterior(), problem.model), "Gaussian approximation or a prior"),
-        (lambda: ib.predict(problem.prior, problem.model, order=0), "needs draws"),
+        (lambda: ib.predict(problem.prior, problem.model, order=0, draws=0), "needs draws"),
         (lambda: ib.predict(problem.prior, problem.model).probability(above=[1, 2]), "one for each"),
         (lambda: ib.check_fit(problem.prior), "Laplace"),
+        (lambda: ib.check_fit(ib.laplace(problem.posterior(), hessian="full")), "Gauss-Newton"),
     ]:
         with pytest.raises(ib.InputError, match=message):
             call()

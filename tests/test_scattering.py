@@ -159,6 +159,9 @@ def test_bad_arguments():
         (lambda: ib.Scattering(shape, 1e12, waves, far, material=2), "metres"),
         (lambda: metal({"shape": 0, "centre": [0, 0], "permittivity": 2}), "no permittivity"),
         (lambda: metal({"shape": [0, 0], "centre": [0, 0]}), "has the shape"),
+        (lambda: metal({"shape": 0, "centre": [0, 0], "permitivity": 2}), "do you mean"),
+        (lambda: ib.Scattering(shape, 1e8, waves, far, material=1e8j), "conductor"),
+        (lambda: shape.band({"shape": 0, "centre": [x, 0]} for x in (-2, 2)), "too far apart"),
         (lambda: metal.only([True]), "mask"),
         (lambda: ib.ComplexNoise([1, np.nan], std=1), "not measured"),
     ]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import betaln, gammaln, kl_div, xlogy
+from scipy.special import betaln, gammainc, gammaincc, gammaln, kl_div, ndtr, stdtr, xlogy
 
 from ..errors import Array, InputError, SolveError, finite_array, row_name
 from .covariance import Whitening
@@ -60,6 +60,13 @@ class Likelihood(ABC):
 
     def tempered_log_density(self, prediction: Array, weight: float) -> float | None:
         """Of the data, under exp(-weight Phi) normalised. None where Gaussian noise of the same variance serves."""
+        return None
+
+    def tails(self, predictions: Array) -> Array | None:
+        """The chances of a reading below and above the measured one, along a first axis; an equal one counts half.
+
+        The `predictions` have the data along their last axis. None where Gaussian noise serves.
+        """
         return None
 
     @abstractmethod
@@ -162,6 +169,9 @@ class StudentTNoise(_Measured):
     def residuals(self, prediction: Array) -> Array:
         return (self.values - prediction) / self.scale
 
+    def tails(self, predictions: Array) -> Array:
+        return stdtr(self.dof, np.multiply.outer([1, -1], self.residuals(predictions)))
+
     def tempered_log_density(self, prediction: Array, weight: float) -> float:
         tails = weight * (self.dof + 1) - 1
         if tails.min() <= 0:
@@ -196,6 +206,10 @@ class PoissonNoise(_Measured):
     def residuals(self, prediction: Array) -> Array:
         return (self.values - prediction) / np.sqrt(prediction)
 
+    def tails(self, predictions: Array) -> Array:
+        rates, counts = np.maximum(predictions, 1e-300), (self.values, self.values + 1)
+        return np.array([sum(tail(each, rates) for each in counts) / 2 for tail in (gammaincc, gammainc)])
+
     def at(self, prediction: Array) -> Misfit:
         self._require_positive(prediction)
         ratios = self.values / prediction
@@ -216,6 +230,9 @@ class LogNormalNoise(_Measured):
 
     def residuals(self, prediction: Array) -> Array:
         return np.log(self.values / prediction) / self.std
+
+    def tails(self, predictions: Array) -> Array:
+        return ndtr(np.multiply.outer([1, -1], self.residuals(np.maximum(predictions, 1e-30 * self.values))))
 
     def at(self, prediction: Array) -> Misfit:
         self._require_positive(prediction)

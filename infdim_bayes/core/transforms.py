@@ -69,24 +69,25 @@ class Steps(Transform):
     """From each of some rising values to the next, at a threshold of x and over about a `width`.
 
     A step is (1 + t / sqrt(1 + t^2)) / 2. Its tails fall slowly, so a misfit pulls on x far from an interface too.
+    Positive values may differ by orders of magnitude, so the steps are then in their logarithms.
     """
 
     def __init__(self, values: Array, thresholds: Array, width: float) -> None:
-        self._values, self._thresholds, self._width = values, thresholds, width
+        self._values, self._thresholds, self._width, self._is_log = values, thresholds, width, values[0] > 0
+        self._levels = np.log(values) if self._is_log else values
 
     def _sum(self, x: Array, term: Callable[[Array], Array]) -> Array:
-        pairs = zip(np.diff(self._values), self._thresholds, strict=True)
+        pairs = zip(np.diff(self._levels), self._thresholds, strict=True)
         return sum(rise / 2 * term((x - threshold) / self._width) for rise, threshold in pairs)
 
     def __call__(self, x: Array) -> Array:
-        return self._values[0] + self._sum(x, lambda t: 1 + t / np.hypot(1, t))
+        levels = self._levels[0] + self._sum(x, lambda t: 1 + t / np.hypot(1, t))
+        return (np.exp(levels) if self._is_log else levels).clip(*self._values[[0, -1]])
 
     def derivatives(self, x: Array) -> tuple[Array, Array]:
-        first, second = (
-            self._sum(x, lambda t: np.hypot(1, t) ** -3),
-            self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5),
-        )
-        return first / self._width, second / self._width**2
+        first = self._sum(x, lambda t: np.hypot(1, t) ** -3) / self._width
+        second = self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5) / self._width**2
+        return (self(x) * first, self(x) * (second + first**2)) if self._is_log else (first, second)
 
     def inverse(self, m: Array) -> Array:
         """By bisection. A material's own value gives a place well within that material."""

@@ -20,6 +20,9 @@ from ..linalg.sparse import SparseMatrix, home_comm
 from .fields import FieldSpace
 from .jit import compiled
 
+MOST_DEGREE = 20
+"""UFL's estimate reaches thousands for a form with nested functions, such as that of a mapped shape."""
+
 
 def fix_quadrature(form: ufl.Form, degree: int | None) -> ufl.Form:
     """Give every integral that has none a quadrature degree: `degree`, or UFL's estimate for this form.
@@ -43,7 +46,7 @@ def fix_quadrature(form: ufl.Form, degree: int | None) -> ufl.Form:
     def fixed(integral: ufl.Integral) -> ufl.Integral:
         if integral.metadata().get("quadrature_degree", -1) >= 0:
             return integral
-        chosen = estimates.get(integral.integral_type(), 0) if degree is None else degree
+        chosen = min(estimates.get(integral.integral_type(), 0), MOST_DEGREE) if degree is None else degree
         return integral.reconstruct(metadata=integral.metadata() | {"quadrature_degree": chosen})
 
     return ufl.Form([fixed(integral) for integral in form.integrals()])

@@ -1,8 +1,8 @@
 """Where to measure next.
 
 For a linearised model, let G be the covariance of the candidates' readings, in units of their noise. A set S gains
-log det(I + G_SS) / 2 of information. It lowers a variance by the trace of (I + G_SS)^-1 W_SS, where W holds the products
-of the readings' covariances with the target. Once G and W are known, no choice needs a solve.
+log det(I + G_SS) / 2 of information. It lowers a variance by the trace of (I + G_SS)^-1 W_SS, where W holds the
+products of the readings' covariances with the target. Once G and W are known, no choice needs a solve.
 """
 
 from dataclasses import dataclass, field
@@ -44,11 +44,8 @@ class _Criterion:
 
     def merit(self, chosen: list[int]) -> float:
         rows = self._rows[self.existing + chosen].ravel()
-        return float(
-            self._terms(
-                *(None if each is None else each[:, rows[:, None], rows] for each in (self._g, self._w))
-            )
-        )  # type: ignore[arg-type]
+        block = (slice(None), rows[:, None], rows)
+        return float(self._terms(self._g[block], None if self._w is None else self._w[block]))
 
     def value(self, chosen: list[int]) -> float:
         return self.merit(chosen) - self.merit([]) if self._w is None else self._before - self.merit(chosen)
@@ -199,6 +196,10 @@ def design_sensors(
                 covariances, before = slopes.pair(duals), before + goals.pair_columns(duals).sum() / times
                 w[draw, :size, :size] = covariances @ covariances.T
             report.count(draw + 1, times, "linearisations")
+    if not g.any():
+        raise InputError(
+            "no candidate changes with the parameter at its centre; pass draws=, to average over others"
+        )
     rows, order = np.full((len(names), sizes.max()), size), np.argsort(which, kind="stable")
     rows[which[order], np.arange(size) - (np.cumsum(sizes) - sizes)[which[order]]] = order
     scores = _Criterion(g, w, before, rows, placed)

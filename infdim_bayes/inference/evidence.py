@@ -18,6 +18,8 @@ from .results import Numbers
 
 RANGE = 1000.0
 """Each setting is sought within this factor of its first guess."""
+STRIDES = np.append(0, 0.05 * 1.6 ** np.arange(13))
+"""Of the logarithm of a setting that is scanned."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +30,13 @@ class Learned(Numbers):
     values: dict[str, float]
     covariance: Array
     approximation: LaplaceApproximation
-    undetermined: list[str]  # the data set no bound on one side of these, or on either
+    scans: dict[str, list[Array]]  # for each that is undetermined, the loss's rises at steps down and up
     evaluations: int
+
+    @property
+    def undetermined(self) -> list[str]:
+        """The settings whose best value is at a limit, or which the data do not bound on both sides."""
+        return list(self.scans)
 
     @property
     def posterior(self) -> Posterior:
@@ -48,10 +55,14 @@ class Learned(Numbers):
     def intervals(self, probability: float = 0.95) -> dict[str, tuple[float, float]]:
         if positive_number("probability", probability) >= 1:
             raise InputError(f"probability must be below 1, not {probability!r}")
-        factors = {
-            name: float(np.exp(ndtri(0.5 + probability / 2) * error)) for name, error in self.errors.items()
-        }
-        return {name: (value / factors[name], value * factors[name]) for name, value in self.values.items()}
+        score, intervals = ndtri(0.5 + probability / 2), {}
+        for (name, value), error in zip(self.values.items(), self.errors.values(), strict=True):
+            reach = [score * error] * 2
+            for side, rises in enumerate(self.scans.get(name, [])):
+                if rises[-1] > score**2 / 2:
+                    reach[side] = np.interp(score**2 / 2, np.maximum.accumulate(rises), STRIDES[: len(rises)])
+            intervals[name] = (value * float(np.exp(-reach[0])), value * float(np.exp(reach[1])))
+        return intervals
 
     def summary(self) -> dict[str, Any]:
         numbers: dict[str, Any] = {}
@@ -67,6 +78,7 @@ def learn(
     priors: Mapping[str, Any] | None = None,
     start: Any = None,
     progress: bool = True,
+    **options: Any,
 ) -> Learned:
     """Maximise Laplace's `log_evidence` over positive settings, such as the prior's std and length and the noise.
 
@@ -77,10 +89,11 @@ def learn(
         guess: Their first values; or an earlier result, from another mesh too.
         priors: For some of the settings, a frozen distribution of `scipy.stats`.
         start: For the first Laplace approximation.
+        options: For all of them.
     """
     is_warm, priors = isinstance(guess, Learned), dict(priors or {})
     if isinstance(guess, Learned):
-        guess, start = guess.values, guess.approximation if start is None else start
+        start, guess = guess.approximation if start is None else start, guess.values
     if not (callable(build) and isinstance(guess, Mapping) and guess and priors.keys() <= guess.keys()):
         raise InputError(
             "learn takes a function that gives a Posterior, and a dict of its settings, which priors may name"
@@ -88,10 +101,15 @@ def learn(
     if not all(hasattr(each, "logpdf") for each in priors.values()):
         raise InputError("priors must be frozen distributions, such as scipy.stats.lognorm(1, scale=0.3)")
     first = np.log([positive_number(name, value) for name, value in guess.items()])
-    search = _Search(build, list(guess), priors, start)
+    search = _Search(build, list(guess), priors, start, options)
     if not np.isfinite(worst := search.loss(first)):
         raise InputError("a first guess lies where its prior is zero")
     bounds = first[:, None] + np.log(RANGE) * np.array([-1, 1])
+    for index, name in enumerate(guess):
+        if name in priors:
+            bounds[index] = bounds[index].clip(
+                *np.log(np.maximum(priors[name].support(), 1e-300)) + np.array([1e-9, -1e-9])
+            )
     with Progress(search.best.posterior.comm, "Evidence", progress) as report:
 
         def loss(logs: Array) -> float:
@@ -101,25 +119,43 @@ def learn(
 
         for radius in (0.2,) if is_warm else (0.7, 0.2):
             search.floor = search.least
-            options = {"initial_tr_radius": radius, "final_tr_radius": 0.1 if radius > 0.2 else 0.004}
-            minimize(loss, search.point, method="COBYQA", bounds=bounds, options=options)
+            radii = {"initial_tr_radius": radius, "final_tr_radius": 0.1 if radius > 0.2 else 0.004}
+            minimize(loss, search.point, method="COBYQA", bounds=bounds, options=radii)
         point, best = search.point, search.best
         hessian, is_open = _curvature(search.loss, point)
-    is_open |= np.abs(point - first) > np.log(RANGE) - 0.1
-    values, axes = np.linalg.eigh(hessian)
-    covariance = axes / np.maximum(values, 1e-4) @ axes.T
-    is_open |= covariance.diagonal() > np.log(RANGE) ** 2 / 4
-    undetermined = [name for name, each in zip(guess, is_open, strict=True) if each]
-    return Learned(search.named(point), covariance, best, undetermined, len(search.losses))
+        values, axes = np.linalg.eigh(hessian)
+        covariance = axes / np.maximum(values, 1e-4) @ axes.T
+        is_vague = (covariance.diagonal() > np.log(RANGE) ** 2 / 4) & ~is_open  # with others, not alone
+        is_open |= np.abs(point - first) > np.log(RANGE) - 0.1
+        scans = {
+            name: [
+                _scan(search.loss, point, sign * unit) if is_open[index] else np.zeros(1) for sign in (-1, 1)
+            ]
+            for index, (name, unit) in enumerate(zip(guess, np.eye(len(point)), strict=True))
+            if is_open[index] or is_vague[index]
+        }
+    return Learned(search.named(point), covariance, best, scans, len(search.losses))
+
+
+def _scan(loss: Callable[[Array], float], point: Array, direction: Array) -> Array:
+    rises = [0.0]
+    while rises[-1] < 6 and len(rises) < len(STRIDES):
+        rises.append(min(loss(point + STRIDES[len(rises)] * direction) - loss(point), 1e6))
+    return np.array(rises)
 
 
 class _Search:
     """Minus the log evidence, and minus the log density of the settings' logarithms."""
 
     def __init__(
-        self, build: Callable[..., Posterior], names: list[str], priors: dict[str, Any], start: Any
+        self,
+        build: Callable[..., Posterior],
+        names: list[str],
+        priors: dict[str, Any],
+        start: Any,
+        options: Any,
     ) -> None:
-        self._build, self._names, self._priors = build, names, priors
+        self._build, self._names, self._priors, self._options = build, names, priors, options
         self.best, self.least, self.floor, self.point = start, np.inf, 0.0, np.empty(0)
         self.losses: dict[bytes, float] = {}
 
@@ -133,20 +169,28 @@ class _Search:
 
     def _computed(self, logs: Array) -> float:
         values = self.named(logs)
-        loss = -sum(
+        loss: float = -sum(
             float(prior.logpdf(values[name]) + np.log(values[name])) for name, prior in self._priors.items()
         )
         if not np.isfinite(loss):
             return np.inf
         try:
             require_posterior(posterior := self._build(**values))
-            fit = laplace(
-                posterior, start=self.best, max_iterations=60 if self.losses else None, progress=False
-            )
-        except SolveError:
+            options = {"max_iterations": 60} if self.losses and not self._options else self._options
+            fit = laplace(posterior, start=self.best, progress=False, **options)
+        except (SolveError, InputError):  # such as a value that a prior does not take
             if not self.losses:
                 raise
             return np.inf
+        _require_whole(fit, "the approximation")
+        if (
+            self.losses
+            and posterior.weight != 1
+            and posterior.likelihood.log_constant != self.best.posterior.likelihood.log_constant
+        ):
+            raise InputError(
+                "the noise can be learned only with a weight of 1, since a weight changes the noise too"
+            )
         if (loss := loss - fit.log_evidence) < self.least:
             self.best, self.least, self.point = fit, loss, logs.copy()
         return loss
@@ -162,7 +206,8 @@ def _curvature(loss: Callable[[Array], float], point: Array) -> tuple[Array, np.
             if 0.2 < (rise := sides.sum()) < 4 or attempt == 3 or (rise <= 0.2 and step[index] > 1):
                 break
             step[index] = min(step[index] / np.sqrt(np.clip(rise, 0.02, 25)), 1.5)
-        rises[index], is_open[index] = min(rise, 1e3), not sides.min() > 0.01 * min(sides.max(), 1.0)
+        rises[index] = min(rise, 1e3)
+        is_open[index] = not (np.isfinite(rise) and sides.min() > 0.01 * min(sides.max(), 1.0))
     hessian = np.diag(rises)
     for i, j in combinations(range(size), 2):
         if not (is_open[i] or is_open[j]):
@@ -170,6 +215,13 @@ def _curvature(loss: Callable[[Array], float], point: Array) -> tuple[Array, np.
             rise = min(loss(point + both) + loss(point - both) - 2 * least, 4e3)
             hessian[i, j] = hessian[j, i] = (rise - rises[i] - rises[j]) / 2
     return hessian / np.outer(steps.diagonal(), steps.diagonal()), is_open
+
+
+def _require_whole(result: Any, name: str) -> None:
+    if getattr(result, "left_out", 0) or not getattr(result, "converged", True):
+        raise InputError(
+            f"{name} has not converged, or a budget cut its spectrum, so its evidence is not known"
+        )
 
 
 def compare(results: Mapping[str, Any]) -> pd.DataFrame:
@@ -183,6 +235,8 @@ def compare(results: Mapping[str, Any]) -> pd.DataFrame:
         or not all(hasattr(r, "log_evidence") for r in results.values())
     ):
         raise InputError("compare takes a dict of results of laplace, smc or learn")
+    for name, result in results.items():
+        _require_whole(result, repr(name))
     first, *others = (each.posterior for each in results.values())
     for name, other in zip(list(results)[1:], others, strict=True):
         values = first.likelihood.values, other.likelihood.values

@@ -1,10 +1,11 @@
 """Whether the data are such as the posterior expects, and which of them are not."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc, ndtr, ndtri
+from scipy.special import chdtrc, ndtr, ndtri, softmax
 
 from ..core.likelihood import GaussianNoise, LogNormalNoise
 from ..errors import Array, InputError, row_name
@@ -25,7 +26,7 @@ class FitCheck(Numbers):
     title = "Check of the fit"
     held_out_mean: Array  # of a new reading there, given all other data
     held_out_std: Array
-    residuals: Array  # the reading less that mean, in those standard deviations
+    residuals: Array  # the standard normal number that is as unusual as the reading is then
     p_values: Array  # that a replicate from the posterior exceeds the reading
     p_value: float | None  # that a replicate's whole misfit exceeds the data's
     suspects: list[int]  # the worst first
@@ -43,42 +44,78 @@ class FitCheck(Numbers):
 def check_fit(approximation: LaplaceApproximation, *, seed: int = 0) -> FitCheck:
     """Leave-one-out residuals and posterior predictive checks, for the model linearised at the MAP point.
 
-    It costs one linear solve for each eigenpair. Noise that is not Gaussian counts by its Fisher information.
+    It costs one linear solve for each eigenpair.
     """
-    if not isinstance(approximation, LaplaceApproximation):
-        raise InputError(f"check_fit takes a Laplace approximation, not a {type(approximation).__name__}")
+    if (
+        not isinstance(approximation, LaplaceApproximation)
+        or approximation.hessian == "full"
+        or approximation.left_out
+    ):
+        raise InputError("check_fit takes a Gauss-Newton Laplace approximation, with its whole spectrum")
     posterior, (prediction, phi, spread) = approximation.posterior, linearised(approximation)
     likelihood, weight, size = posterior.likelihood, posterior.weight, len(prediction)
-    slopes, factor = weight * phi.gradient, weight * phi.fisher(spread)
+    slopes, factor, variances = weight * phi.gradient, weight * phi.fisher(spread), np.sum(spread**2, axis=1)
     own = weight / inverse_roots(phi.fisher, np.arange(size)[:, None], size).ravel() ** 2
     precisions = np.maximum(own - np.sum(factor**2, axis=1), 1e-12 * own)
-    values = prediction - slopes / own if likelihood.values is None else likelihood.values
-    noise = getattr(likelihood, "std", 0) ** 2 / weight if isinstance(likelihood, GaussianNoise) else 1 / own
-    p_values, p_value = ndtr((prediction - values) / np.sqrt(noise + np.sum(spread**2, axis=1))), None
+    stds, residuals = precisions**-0.5, -slopes / np.sqrt(precisions)
+    if isinstance(likelihood, GaussianNoise):
+        means = likelihood.values + slopes / precisions
+        surprises = (likelihood.values - prediction) / np.sqrt(likelihood.std**2 / weight + variances)
+    else:
+        wider = variances * own / precisions
+        means, surprises = prediction + wider * slopes, -slopes / own / np.sqrt(1 / own + variances)
+        if likelihood.tails(prediction) is not None:
+            surprises, residuals = (
+                _scores(likelihood, prediction, variances),
+                _scores(likelihood, means, wider),
+            )
+    p_value = None
     if isinstance(likelihood, GaussianNoise | LogNormalNoise):
         draws = Key(seed).generator().standard_normal((spread.shape[1], REPLICATES))
         rises = 2 * slopes @ spread @ draws + np.sum(draws * (spread.T @ factor @ draws), axis=0)
         p_value = float(chdtrc(size, np.maximum(2 * weight * phi.value + rises, 0)).mean())
 
-    # A gross error spoils its neighbours' residuals too, so each suspect is taken out before the next is sought.
+    def column(row: int) -> Array:
+        return weight * phi.fisher(np.eye(size, 1, -row))[:, 0] - factor @ factor[row]
+
+    suspects, sensors = (
+        _suspects(residuals, slopes, precisions, column),
+        getattr(posterior.model, "sensors", None),
+    )
+    return FitCheck(
+        means, stds, residuals, ndtr(-surprises), p_value, suspects, [_name(sensors, row) for row in suspects]
+    )
+
+
+def _scores(likelihood: Any, means: Array, variances: Array) -> Array:
+    """The standard normal numbers that are as unusual as the readings, for Gaussian predictions."""
+    nodes, tails = np.linspace(-8, 8, 401), np.zeros((2, len(means)))
+    for node, weight in zip(nodes, softmax(-(nodes**2) / 2), strict=True):
+        tails += weight * likelihood.tails(means + node * np.sqrt(variances))
+    below, above = ndtri(np.clip(tails, 1e-300, 1 - 1e-16))
+    return np.where(below < above, below, -above)
+
+
+def _suspects(
+    residuals: Array, slopes: Array, precisions: Array, column: Callable[[int], Array]
+) -> list[int]:
+    """A gross error spoils its neighbours' residuals too, so each suspect is taken out before the next is sought.
+
+    `column` gives those of the data's marginal precision, whose diagonal is `precisions`.
+    """
     suspects: list[int] = []
-    left, diagonal, columns = slopes, precisions, np.empty((size, 0))
+    size, floor, beyond_gaussian = len(slopes), 1e-12 * precisions, residuals + slopes / np.sqrt(precisions)
+    columns = np.empty((size, 0))
     while len(suspects) < min(size // 2, 200):
-        scores = np.abs(left) / np.sqrt(np.maximum(diagonal, 1e-12 * own))
+        scores = np.abs(beyond_gaussian - slopes / (roots := np.sqrt(np.maximum(precisions, floor))))
         scores[suspects] = 0.0
         if scores[row := int(scores.argmax())] < -ndtri(LEVEL / (2 * size)):
             break
-        column = (
-            weight * phi.fisher(np.eye(size, 1, -row))[:, 0] - factor @ factor[row] - columns @ columns[row]
-        )
-        column /= np.sqrt(pivot := max(diagonal[row], 1e-12 * own[row]))
-        left, diagonal = left - column * left[row] / np.sqrt(pivot), diagonal - column**2
-        columns = np.column_stack([columns, column])
+        new = (column(row) - columns @ columns[row]) / roots[row]
+        slopes, precisions = slopes - new * slopes[row] / roots[row], precisions - new**2
+        columns = np.column_stack([columns, new])
         suspects.append(row)
-    sensors = getattr(posterior.model, "sensors", None)
-    names = [_name(sensors, row) for row in suspects]
-    stds = precisions**-0.5
-    return FitCheck(values + slopes / precisions, stds, -slopes * stds, p_values, p_value, suspects, names)
+    return suspects
 
 
 def _name(sensors: Any, row: int) -> str:

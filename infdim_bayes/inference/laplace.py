@@ -115,19 +115,19 @@ class LaplaceApproximation(Result, Approximation):
         return self.log_normalizer + self.posterior.weight * self.posterior.likelihood.log_constant
 
     def summary(self) -> dict[str, Any]:
-        cut = {"left_out": self.left_out, "variances_are_upper_bounds": True} if self.left_out else {}
-        return (
-            self.map.summary()
-            | cut
-            | {
-                "hessian": self.hessian,
-                "tolerance": self.tolerance,
-                "variance_error": self.variance_error,
-                "rank": self.rank,
-                "effective_dimension": self.spectrum.effective_dimension,
-                "kl": self.kl,
-                "log_normalizer": self.log_normalizer,
-                "log_normalizer_error": self.log_normalizer_error,
-                "log_evidence": self.log_evidence,
-            }
-        )
+        numbers = self.map.summary() | {
+            "hessian": self.hessian,
+            "tolerance": self.tolerance,
+            "variance_error": self.variance_error,
+            "rank": self.rank,
+        }
+        if self.left_out:
+            bounds = {"kl_at_least": self.kl, "log_evidence_at_most": self.log_evidence}
+            return numbers | {"left_out": self.left_out, "variances_are_upper_bounds": True} | bounds
+        return numbers | {
+            "effective_dimension": self.spectrum.effective_dimension,
+            "kl": self.kl,
+            "log_normalizer": self.log_normalizer,
+            "log_normalizer_error": self.log_normalizer_error,
+            "log_evidence": self.log_evidence,
+        }

@@ -53,7 +53,10 @@ class Quantity:
                     columns[:, index] = self.finished(there.value)
             return columns
 
-        return self.forward.groups.share(each, parameters)
+        try:
+            return self.forward.groups.share(each, parameters)
+        except SolveError as error:
+            raise SolveError(f"the quantity has no value at one of the draws: {error}") from error
 
     def _weights(self, here: Linearization, rows: np.ndarray) -> Array:
         weights = np.zeros((self.forward.size, len(rows)))
@@ -84,7 +87,7 @@ class Quantity:
 class Polynomial:
     """constant + the sum of slopes x + bends (x^2 - 1) / 2, for independent standard normal x.
 
-    Those are the `axes`' pairings with a standardized point; the last axis is not normalized, if it vanishes.
+    Those are the pairings of the `axes` with a standardized point.
     """
 
     constant: float

@@ -23,6 +23,8 @@ MEANINGS = {
     "variance_error": ("Error of the variances", "Their relative standard error. 0 means that they are not estimated by sampling."),
     "left_out": ("Left out", "The sum of the eigenvalues that the budget did not reach. The data say more than this result shows."),
     "variances_are_upper_bounds": ("Upper bounds", "The spreads shown are no smaller than a larger budget would give."),
+    "kl_at_least": ("Information gained, at least", "How far the result has moved from the prior, in nats."),
+    "log_evidence_at_most": ("Log evidence, at most", "A bound, which is of no use for comparing models."),
     "rank": ("Rank", "In how many directions the uncertainty differs from the prior's."),
     "objective": ("Objective J", "Information gained plus weighted misfit. The closer to the posterior, the lower it is."),
     "objective_error": ("Error of J", "Its standard error."),

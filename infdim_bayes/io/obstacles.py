@@ -26,7 +26,7 @@ def plot_scattering(
     """Draw the total field at the highest frequency, and the boundary with its 95 % band. As `plot` otherwise.
 
     Args:
-        draws: Those of a prior or a result. The field is that of their mean.
+        draws: Those of a result. The field is that of their mean.
         truth: Points on the true boundary, if it is known.
     """
     if not isinstance(model, Scattering):

@@ -76,7 +76,7 @@ class FractionalInverse:
         return values * (1 / self._weights.sum())
 
     def variances(self) -> Array:
-        """The diagonal of `solve` M `solve`. Its function of L is fitted by terms (L + s)^-2, whose diagonals are exact."""
+        """The diagonal of `solve` M `solve`. It is fitted by terms (L + s)^-2, whose diagonals are exact."""
         spectrum, near = self._spectrum[:, None], np.arange(-1.6, 2, 0.4 if self._whole else 0.8)
         shifts = np.exp(np.append(near, np.arange(2.4, self._top + 2.5, 1.2))) - 1
         target, density = (

@@ -156,7 +156,12 @@ class StarShape:
             raise InputError("a band needs draws, and a probability between 0 and 1")
         centre = np.mean([self.unpack(draw)[1] for draw in draws])
         angles = np.linspace(0, 2 * np.pi, 361)
-        radii = [_radii(self._points(draw), centre, angles, is_strict=False) for draw in draws]
+        try:
+            radii = [_radii(self._points(draw), centre, angles, is_strict=False) for draw in draws]
+        except InputError:
+            raise InputError(
+                "the draws lie too far apart for a band: some do not contain their mean centre"
+            ) from None
         levels = 0.5 + probability * np.array([-0.5, 0, 0.5])
         return Band(np.array([centre.real, centre.imag]), angles, *np.quantile(radii, levels, axis=0))
 
@@ -235,8 +240,7 @@ def _centroid(points: Complex) -> complex:
 
 def _radii(points: Complex, centre: complex, angles: Array, *, is_strict: bool = True) -> Array:
     directions = np.unwrap(np.angle(points - centre))
-    if is_strict and (
-        np.ptp(directions) < np.pi or np.abs(np.diff(directions)).sum() > 1.001 * np.ptp(directions)
-    ):
+    is_around = abs(np.angle(np.roll(points - centre, 1) / (points - centre)).sum()) > np.pi
+    if not is_around or (is_strict and np.abs(np.diff(directions)).sum() > 1.001 * np.ptp(directions)):
         raise InputError(f"the boundary is not star-shaped about ({centre.real:.6g}, {centre.imag:.6g})")
     return np.interp(angles, directions, np.abs(points - centre), period=2 * np.pi)

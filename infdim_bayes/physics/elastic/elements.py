@@ -107,7 +107,7 @@ class Elements:
             topology.create_connectivity(*pair)
         corners = basix.topology(self.cells.type)[dim - 1]
         facets = topology.connectivity(dim, dim - 1).array.reshape(-1, len(corners))[: self.cells.count]
-        is_chosen = np.isin(facets, _chosen_facets(topology, absorbing))
+        is_chosen = np.isin(facets, _chosen_facets(self.mesh, absorbing))
         points, dashpots = [], []
         for number, vertices in enumerate(corners):
             axis = int(np.ptp(self.cells.corners[vertices], axis=0).argmin())
@@ -126,6 +126,8 @@ class Elements:
         if sponge:
             x = self.coordinates().reshape(-1, dim)
             walls = np.concatenate(self.comm.allgather(x[np.concatenate(points)]))
+            if not len(walls):
+                raise InputError("a sponge lies along absorbing boundaries, and there are none")
             depths = 1 - KDTree(walls).query(x, distance_upper_bound=sponge)[0] / sponge
             points.append(inside := np.flatnonzero(depths > 1e-6))
             rates = SPONGE / sponge * depths[inside] ** 2 * self.volumes.ravel()[inside]
@@ -226,11 +228,15 @@ class Elements:
         return matrix
 
 
-def _chosen_facets(topology: Any, absorbing: Any) -> Indices:
-    """Local facets on the boundary, whichever rank owns them."""
-    if isinstance(absorbing, str) and absorbing not in ("sides", "all", "none"):
-        raise InputError(f"absorbing must be 'sides', 'all', 'none' or an array of facets, not {absorbing!r}")
-    outer = meshes.exterior_facet_indices(topology)
-    if isinstance(absorbing, str):
+def _chosen_facets(mesh: Any, absorbing: Any) -> Indices:
+    """This rank's facets on the boundary."""
+    outer = meshes.exterior_facet_indices(mesh.topology)
+    if isinstance(absorbing, str) and absorbing in ("sides", "all", "none"):
         return outer[:0] if absorbing == "none" else outer
-    return np.intersect1d(outer, absorbing)
+    facets = np.asarray(absorbing)
+    is_valid = everywhere(mesh.comm, facets.ndim == 1 and (facets.dtype.kind in "iu" or not facets.size))
+    if not is_valid or not mesh.comm.allreduce(len(chosen := np.intersect1d(outer, facets))):
+        raise InputError(
+            "absorbing must be 'sides', 'all', 'none' or facets on the boundary, as domain.facets gives"
+        )
+    return chosen

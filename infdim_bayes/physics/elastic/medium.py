@@ -11,7 +11,7 @@ from mpi4py import MPI
 
 from ...core.gaussian import Prior
 from ...core.priors import Positive
-from ...errors import Array, InputError, finite_array, positive_number
+from ...errors import Array, InputError, finite_array, positive_number, require_spelling
 from ...fem.evaluation import evaluation_matrix, value_size
 from ...fem.fields import FieldSpace, transfer
 from ...fem.locate import Locator
@@ -132,8 +132,11 @@ class Sampler:
                 raise InputError("the medium's mesh must be on the same ranks as that of the waves")
             locator = Locator(space.mesh)
             places = locator.locate(self._points)
-            if (distance := elements.largest(places["distance"])) > locator.diameter / 4:
-                raise InputError(f"the mesh of the waves reaches {distance:.3g} beyond that of the medium")
+            allowed = elements.largest(np.ptp(locator.cells.nodes(), axis=1)) / 2  # for a curved boundary
+            if (distance := elements.largest(places["distance"])) > allowed:
+                raise InputError(
+                    f"the mesh of the waves reaches {distance:.3g} beyond the medium's; does z point up in both?"
+                )
             mat = evaluation_matrix(space.functions, places, np.zeros(len(places), int))
             self._matrices[space] = SparseMatrix(mat, space, space)  # only its bare products are used
         return self._matrices[space]
@@ -180,5 +183,6 @@ class Sampler:
             raise InputError(
                 "expected a Medium" + f", or a dict with some of the keys {PARTS}" * (known is not None)
             )
+        require_spelling(given, PARTS, {"rho": "density", "vpvs": "vp_over_vs", "ratio": "vp_over_vs"})
         pairs = zip(PARTS, known, strict=True)
         return [self.values(given[name], name) if name in given else old for name, old in pairs]

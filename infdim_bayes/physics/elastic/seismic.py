@@ -16,7 +16,7 @@ from ...core.model import DataOperator, Forward, Linearization, Model, Pullback
 from ...errors import Array, InputError, SolveError, finite_array, positive_number, whole_number
 from ...fem.locate import bounding_boxes
 from ...fem.pde import MEMORY
-from ...linalg.blocks import Block, Space
+from ...linalg.blocks import Block, Space, slices
 from ...linalg.groups import Groups, groups_of
 from ...linalg.spaces import ProductSpace, parts_of
 from ...parallel import require_same, together
@@ -25,7 +25,7 @@ from .medium import PARTS, Medium, Sampler, invalid, material_of
 from .shots import Acquisition, Batch, Shots
 from .stepping import Field, Material, Operator, Sweep, at_rest
 from .survey import Survey
-from .timing import Timing, highest_frequency
+from .timing import Timing, bandwidth
 
 QUANTITIES = ("displacement", "velocity", "acceleration")
 POINTS = {1: 16.0, 2: 8.0, 3: 5.5}
@@ -51,6 +51,7 @@ class ElasticWaves(Model):
         quantity: "displacement", "velocity" or "acceleration".
         absorbing: The boundaries that let waves out: "sides" for all that do not face up, "all", "none", or facets.
         sponge: The width of a layer along those, within the mesh, that damps what they would reflect.
+        highest_frequency: What the mesh must resolve. By default, the highest that the wavelets put in the traces.
         headroom: The step is stable for speeds this many times the medium's.
         memory: The bytes on each rank for what a gradient keeps of the forward field.
     """
@@ -67,7 +68,8 @@ class ElasticWaves(Model):
         degree: int = 4,
         absorbing: Any = "sides",
         sponge: float = 0.0,
-        headroom: float = 1.3,
+        highest_frequency: float | None = None,
+        headroom: float = 1.5,
         memory: float = MEMORY,
     ) -> None:
         kind = mesh.topology.cell_type.name if hasattr(mesh, "topology") else type(mesh).__name__
@@ -92,7 +94,9 @@ class ElasticWaves(Model):
             mesh.comm, "the sources", np.array([[*each.place, *each.force] for each in survey.emitters])
         )
         with together(mesh.comm):
-            self.frequency = max(highest_frequency(each.wavelet, self.times) for each in survey.emitters)
+            self.frequency, self._advice = _highest(survey, self.times, QUANTITIES.index(quantity))
+        if highest_frequency is not None:
+            self.frequency, self._advice = positive_number("highest_frequency", highest_frequency), ""
         lanes = _lanes(mesh, degree, -(-survey.count // self.groups.count), memory)
         self.elements = Elements(mesh, degree, lanes, absorbing, sponge and positive_number("sponge", sponge))
         self.sampler, self._start = Sampler(self.elements), _scrambled(self.elements)
@@ -127,7 +131,7 @@ class ElasticWaves(Model):
         return (
             f"the mesh has {points / worst:.2g} nodes for the shortest wavelength, and needs {points:g}: near "
             f"{centre[: elements.dim].round(6).tolist()}, where vs is {speed:.4g}, cells must be at most "
-            f"{size / worst:.4g} long and not {size:.4g}, since the wavelets reach the frequency {self.frequency:.3g}"
+            f"{size / worst:.4g} long and not {size:.4g}, for the frequency {self.frequency:.3g}{self._advice}"
         )
 
     def _limit(self, operator: Operator) -> float:
@@ -172,7 +176,8 @@ class ElasticWaves(Model):
         )
         if not other._band.any():
             raise InputError(f"no frequency of the record lies between {lowest:g} and {highest:g}")
-        other.to_data = fft.dct(self._to_samples, norm="ortho", axis=0)[other._band]
+        columns = (self._to_samples[:, part] for part in slices(self.steps, 512))
+        other.to_data = np.hstack([fft.dct(each, norm="ortho", axis=0)[other._band] for each in columns])
         return other
 
     def noise(self, traces: ArrayLike, *, std: ArrayLike) -> GaussianNoise:
@@ -226,6 +231,19 @@ class ElasticWaves(Model):
                 f"the prior must be a dict with some of the parts {PARTS}, as Medium.prior gives"
             )
         return compose(_Map(self, parts), prior)
+
+
+def _highest(survey: Survey, times: Array, derivative: int) -> tuple[float, str]:
+    """The highest frequency in the traces, and what to say if the mesh cannot take it. A moment radiates its rate."""
+    found = [bandwidth(each.wavelet, times, derivative + bool(each.tensor.any())) for each in survey.emitters]
+    values = survey.emitters[int(np.argmax(found))].wavelet(np.linspace(min(times[0], 0.0), times[-1], 1000))
+    if abs(values[0]) > 1e-4 * np.abs(values).max():
+        return max(
+            found
+        ), ". A wavelet jumps from rest at the start: delay it, or let the times begin earlier"
+    return max(
+        found
+    ), ", which the wavelets reach. If you fit only a band below that, pass highest_frequency="
 
 
 def _lanes(mesh: Any, degree: int, sources: int, memory: float) -> int:

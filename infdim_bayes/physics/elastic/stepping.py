@@ -1,7 +1,9 @@
 """Leapfrog steps in one medium, and their way back within a memory budget. kernel.c describes the scheme."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -250,7 +252,10 @@ class History:
         self._spans = [range(part.start, part.stop) for part in slices(steps, plan.length)]
         self._row = (elements.count - elements.first_damped, elements.dim, elements.lanes)
         first: Snapshot = [each.state for each in fields], [np.zeros(self._row)] * len(fields)
-        self._states = Trajectory(first, len(self._spans), self._advance, plan.slots)
+        advance = partial(
+            History._advance, weakref.proxy(self)
+        )  # a cycle would keep the tapes until a collection
+        self._states = Trajectory(first, len(self._spans), advance, plan.slots)
         for _ in self._states.fill():
             pass
         self._fields = [Field(each.state, each.loads) for each in fields]

@@ -11,25 +11,38 @@ import numpy as np
 from scipy import fft
 from scipy.special import erfc
 
-from ...errors import Array
+from ...errors import Array, InputError
 from ...linalg.blocks import slices
 
 FADE = 5
 """After the last sample, wavelets fade out with this standard deviation, in steps."""
-NEGLECTED = 1e-3
-"""The share of the energy of a wavelet's rate that lies above its highest frequency."""
+NEGLECTED = (1e-4, 1e-3)
+"""The share of the energy above the highest frequency: of a wavelet itself, and of its derivatives."""
+MOST_BYTES = 2**30
+"""Of the matrix from the steps to the samples."""
 
 type Wavelet = Callable[[Array], Array]
 
 
-def highest_frequency(wavelet: Wavelet, times: Array) -> float:
-    """In cycles for each unit of time. That of a Ricker wavelet is 2.5 times its peak's."""
-    start, count = min(times[0], 0.0), max(16 * len(times), 2**14)
+def bandwidth(wavelet: Wavelet, times: Array, derivative: int) -> float:
+    """The highest frequency in that derivative of it. A Ricker wavelet's is about 2.5 times its peak's."""
+    start, count = min(times[0], 0.0), 2**15
     step = (times[-1] - start) / count
-    rates = np.diff(wavelet(start + step * np.arange(count + 1)))
-    rates *= erfc((np.arange(count) / count - 0.85) / 0.04)  # the record's end is not the wavelet's
-    energy = np.cumsum(np.abs(fft.rfft(rates, 4 * count)) ** 2)
-    return float(np.searchsorted(energy, (1 - NEGLECTED) * energy[-1]) / (4 * count * step))
+    shares = np.arange(int(1.5 * count)) / count
+    values = wavelet(start + step * np.arange(len(shares))) * erfc(
+        (shares - 1.2) / 0.07
+    )  # its end is not seen
+    frequencies = fft.rfftfreq(4 * count, step)
+    energy = np.abs(fft.rfft(values, 4 * count)) ** 2
+
+    def highest(energy: Array, neglected: float) -> float:
+        return float(frequencies[np.searchsorted(energy.cumsum(), (1 - neglected) * energy.sum())])
+
+    own = highest(energy, NEGLECTED[0])
+    is_near = (
+        frequencies <= 4 * own
+    )  # beyond, a derivative would magnify the noise of a table or a tiny onset
+    return highest(energy * is_near * frequencies ** (2 * derivative), NEGLECTED[1]) if derivative else own
 
 
 class Timing:
@@ -39,6 +52,11 @@ class Timing:
         self.step, self.start, self._times = step, min(times[0], 0.0), times
         self._last = (times[-1] - self.start) / step
         self.steps = int(self._last + 4.5 * self._last ** (1 / 3)) + 5
+        if 8 * self.steps * len(times) > MOST_BYTES:
+            raise InputError(
+                f"{len(times):,} samples times {self.steps:,} steps pass the limit of {MOST_BYTES // 8:,}; take fewer "
+                "samples. Four for the shortest period are enough"
+            )
         self._length = 2 * fft.next_fast_len(self.steps + 12 * FADE, real=True)
         self._angles = np.pi * np.arange(self._length // 2 + 1) / self._length
 

@@ -64,10 +64,14 @@ class PolarMesh:
         radius, reach = shape.radius, shape.reach
         step = 2 * np.pi / wavenumber * self.order / resolution
         inner_step = step / (MARGIN * max(index or 1.0, 1.0))
-        if (reach / step) * (2 * np.pi * radius / inner_step) * self.order**2 > MOST_UNKNOWNS:
+        if (reach / step + bool(index) * radius / inner_step) * (
+            2 * np.pi * radius / inner_step
+        ) * self.order**2 > MOST_UNKNOWNS:
             raise InputError(
                 f"the obstacle is {wavenumber * radius / np.pi:.3g} wavelengths across, which needs over "
                 f"{MOST_UNKNOWNS:,} unknowns; are lengths in metres and frequencies in hertz?"
+                + " For a metal, pass material='conductor'"
+                * ((index or 0) > 30)
             )
         for_shape = resolution * (0.35 * max(shape.modes, 8) + 1.5) / self.order
         self.sectors = int(np.ceil(np.hypot(2 * np.pi * radius / inner_step, for_shape)))

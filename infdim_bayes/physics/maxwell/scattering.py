@@ -15,7 +15,7 @@ from ...core.composition import compose
 from ...core.gaussian import Prior
 from ...core.grouping import shared_out
 from ...core.model import DataOperator, Forward, Linearization, Model, Pullback
-from ...errors import Array, InputError, finite_array, positive_number, whole_number
+from ...errors import Array, InputError, finite_array, positive_number, require_spelling, whole_number
 from ...linalg.blocks import Block
 from ...linalg.family import Counts
 from ...linalg.groups import Groups, groups_of
@@ -102,10 +102,10 @@ class Scattering(Model):
         Its parameter stays the same. Frequencies without data are not solved.
         """
         mask = np.asarray(rows)
-        if mask.dtype != bool or mask.shape != self.rows.shape or not mask.any():
+        if mask.dtype != bool or mask.shape != self.rows.shape or not (mask & self.rows).any():
             raise InputError(f"rows must be a mask of the shape {self.rows.shape}, with some true entries")
         other = copy.copy(self)
-        other.rows, other._is_whole = mask.copy(), False
+        other.rows, other._is_whole = mask & self.rows, False
         return other
 
     @property
@@ -179,6 +179,7 @@ class _Map(Forward):
             "permittivity": np.array(complex(setting.permittivity or 1).real),
             "gain": np.zeros((len(model.each), 2)),
         }
+        require_spelling(names, list(defaults), dict.fromkeys(["eps", "eps_r", "epsilon"], "permittivity"))
         if "permittivity" in names and setting.permittivity is None:
             raise InputError("a conductor has no permittivity; pass a typical one as the material")
         used = [name for name in defaults if name in shape.parts or (name in names and name != "centre")]
