@@ -53,13 +53,13 @@ def gradient_times(model: Any, space: fem.FunctionSpace, repeats: int) -> list[f
     return [best_time(task, repeats) for task in (model, gradient)]
 
 
-def kernel(dim: int, cells: int, sources: int) -> dict[str, str]:
-    model = survey(box(dim, cells, cells), cells, sources, 40 if dim == 2 else 16)
+def kernel(dim: int, cells: int) -> dict[str, str]:
+    model = survey(box(dim, cells, cells), cells, 2, 40 if dim == 2 else 16)
     elements, steps = model.elements, 100
     state = at_rest(elements)
     state[0] = np.random.default_rng(0).standard_normal(state[0].shape)
     sweep = Sweep(elements, model.operator(model.reference).coefficients(model.time_step), [Field(state)])
-    step = best_time(lambda: sweep.run(range(steps))) / steps / sources
+    step = best_time(lambda: sweep.run(range(steps))) / steps
     stiffness = matrices(elements.space, ROCK.vp, ROCK.vs, ROCK.density)[0]
     pruned = stiffness.copy()
     pruned.chop(1e-13)
@@ -143,10 +143,7 @@ def large() -> dict[str, str]:
 
 
 if "kernel" in args.studies:
-    cases = [(dim, cells, sources) for dim, cells in ((2, 48), (3, 8)) for sources in (1, 8)]
-    print_table(
-        "degree 4", {f"{case[0]}D, {case[2]} source{'s' * (case[2] > 1)}": kernel(*case) for case in cases}
-    )
+    print_table("degree 4", {f"{dim}D": kernel(dim, cells) for dim, cells in ((2, 48), (3, 8))})
 for study in (inversion, large):
     if study.__name__ in args.studies and (rows := study()) and world.rank == 0:
         print_table(study.__name__, {f"{world.size} ranks": rows})

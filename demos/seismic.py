@@ -23,7 +23,7 @@ parser.add_argument(
     "--frequency", type=float, default=3.5, help="the wavelet's peak, in Hz; the mesh follows it"
 )
 parser.add_argument("--steps", type=int, default=30, help="of L-BFGS in each band")
-parser.add_argument("--budget", type=int, default=96, help="Hessian products for the uncertainty")
+parser.add_argument("--budget", type=int, default=64, help="Hessian products for the uncertainty")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 comm = ib.groups(world.size if world.size <= 16 else 1)  # each rank takes whole sources
 width, depth, duration = (4000, 2000, 4.0) if args.data else (1600, 800, 2.0)

@@ -137,7 +137,7 @@ def test_the_sides_absorb_and_a_sponge_does_better():
 
 @pytest.mark.split
 @pytest.mark.parametrize(
-    ("count", "options"), [(1, {"memory": 1.2e5, "sponge": 0.5}), (7, {})], ids=["checkpoints", "lanes"]
+    ("count", "options"), [(1, {"memory": 1.2e5, "sponge": 0.5}), (2, {})], ids=["checkpoints", "tapes"]
 )
 def test_the_adjoint_and_taylor_orders(comm, count, options):
     posterior = problem(comm, count, **options)
@@ -147,18 +147,18 @@ def test_the_adjoint_and_taylor_orders(comm, count, options):
 
 
 @pytest.mark.three_ranks
-def test_ranks_groups_lanes_and_memory_change_nothing(comm):
+def test_ranks_groups_and_memory_change_nothing(comm):
     def results(posterior):
         with posterior.at(posterior.prior.space.zeros()) as here:
             gradient = here.whitened.space.wrap(here.gradient.array[:, 0], "gradient")
         return np.concatenate([here.prediction, posterior.model(), *map(whole, gradient.values())])
 
-    exact = results(problem(MPI.COMM_SELF, 7))
-    assert_allclose(results(problem(comm, 7, memory=2e5)), exact, atol=1e-9 * np.abs(exact).max())
+    exact = results(problem(MPI.COMM_SELF, 3))
+    assert_allclose(results(problem(comm, 3, memory=2e5)), exact, atol=1e-9 * np.abs(exact).max())
     if comm.size > 1:
-        grouped = problem(ib.groups(comm.size, comm), 7, memory=2e5)
+        grouped = problem(ib.groups(comm.size, comm), 3, memory=2e5)
         assert_allclose(results(grouped), exact, atol=1e-9 * np.abs(exact).max())
-        assert grouped.model.counts.solves <= 4 * 4
+        assert grouped.model.counts.solves <= 2 * 4
 
 
 def test_derivatives_in_3d(comm):
@@ -173,10 +173,10 @@ def test_derivatives_in_3d(comm):
 
 def test_traces_are_chosen_by_points_and_wavelets_may_be_sampled(comm):
     domain, fine = ground(comm), np.linspace(0, 6, 200)
-    every = ib.ElasticWaves(domain, ROCK, shots(2), PLACES, TIMES, memory=1e6)()
+    every = ib.ElasticWaves(domain, ROCK, shots(2), PLACES, TIMES)()
     sources = [ib.PointForce([0.5, 1.5], [0.3, 1], (fine, WAVELET(fine))), shots(2)[1]]
     chosen = ib.Points(np.take(PLACES, [2, 0, 2], axis=0), sources=[1, 0, 0], components=[0, 1, 0])
-    found = ib.ElasticWaves(domain, ROCK, sources, chosen, TIMES, memory=1e6)()
+    found = ib.ElasticWaves(domain, ROCK, sources, chosen, TIMES)()
     assert_allclose(found, every[[1, 0, 0], [2, 0, 2], [0, 1, 0]], atol=1e-6)
 
 

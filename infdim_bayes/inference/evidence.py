@@ -156,7 +156,9 @@ class _Search:
         options: Any,
     ) -> None:
         self._build, self._names, self._priors, self._options = build, names, priors, options
-        self.best, self.least, self.floor, self.point = start, np.inf, 0.0, np.empty(0)
+        self.best, self.point = start, np.empty(0)
+        self.least: float = np.inf
+        self.floor = 0.0
         self.losses: dict[bytes, float] = {}
 
     def named(self, logs: Array) -> dict[str, float]:
@@ -191,7 +193,7 @@ class _Search:
             raise InputError(
                 "the noise can be learned only with a weight of 1, since a weight changes the noise too"
             )
-        if (loss := loss - fit.log_evidence) < self.least:
+        if (loss := float(loss - fit.log_evidence)) < self.least:
             self.best, self.least, self.point = fit, loss, logs.copy()
         return loss
 
@@ -203,7 +205,7 @@ def _curvature(loss: Callable[[Array], float], point: Array) -> tuple[Array, np.
     for index, step in enumerate(steps):
         for attempt in range(4):
             sides = np.array([loss(point + step), loss(point - step)]) - least
-            if 0.2 < (rise := sides.sum()) < 4 or attempt == 3 or (rise <= 0.2 and step[index] > 1):
+            if 0.2 < (rise := float(sides.sum())) < 4 or attempt == 3 or (rise <= 0.2 and step[index] > 1):
                 break
             step[index] = min(step[index] / np.sqrt(np.clip(rise, 0.02, 25)), 1.5)
         rises[index] = min(rise, 1e3)

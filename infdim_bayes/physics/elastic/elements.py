@@ -25,6 +25,7 @@ from ...linalg.native import Library, library, vector_flags
 from ...parallel import everywhere, global_numbers
 
 LANES = 8
+"""The cells of a group, which the kernel works on side by side."""
 SPONGE = 4.0
 """A sponge's damping is this, times the P impedance and the square of the share of its width passed, over its width."""
 
@@ -39,12 +40,11 @@ class Elements:
     """This rank's cells. Arrays at the points have the axes cell and point, with the first reference axis fastest.
 
     Args:
-        lanes: The sources that are stepped side by side. Cells fill the rest of a vector.
         absorbing: "sides", "all", "none", or facets.
     """
 
-    def __init__(self, mesh: Any, degree: int, lanes: int, absorbing: Any, sponge: float) -> None:
-        self.mesh, self.comm, self.degree, self.lanes = mesh, mesh.comm, degree, lanes
+    def __init__(self, mesh: Any, degree: int, absorbing: Any, sponge: float) -> None:
+        self.mesh, self.comm, self.degree = mesh, mesh.comm, degree
         self.cells, self.dim = Cells(mesh), mesh.topology.dim
         self.space = fem.functionspace(mesh, ("Lagrange", degree, (self.dim,)))
         self._element = self.space.ufl_element().basix_element
@@ -68,7 +68,7 @@ class Elements:
     @property
     def kernel(self) -> Library:
         slopes = str(self._slopes.round(14).tolist()).replace("[", "{").replace("]", "}")
-        sizes = f"#define DIM {self.dim}\n#define N {self.degree + 1}\n#define S {self.lanes}\n"
+        sizes = f"#define DIM {self.dim}\n#define N {self.degree + 1}\n"
         return library(
             Path(__file__).with_name("kernel.c"), f"{sizes}#define SLOPES {slopes}\n", vector_flags()
         )
@@ -150,10 +150,9 @@ class Elements:
         numbers, owners = (marks[ghosts, 0] - 1).astype(np.int64), index_map.owners[ghosts - owned]
         self._halo_map = common.IndexMap(self.comm, len(own), numbers, np.ascontiguousarray(owners), 0)
 
-        cells = LANES // self.lanes
-        self.groups = -(-len(dofs) // cells)
+        self.groups = -(-len(dofs) // LANES)
         turns = np.full(len(marks), self.groups)
-        turns[dofs.ravel()] = np.arange(len(dofs)).repeat(dofs.shape[1]) // cells
+        turns[dofs.ravel()] = np.arange(len(dofs)).repeat(dofs.shape[1]) // LANES
         turns[marks[:, 0] > 0], turns[marks[:, 1] > 0], turns[~is_used] = self.groups + np.arange(3)
         self.dofs = np.argsort(turns, kind="stable")[: is_used.sum()]
         """DOLFINx's number of each node."""
@@ -170,10 +169,12 @@ class Elements:
 
     def grouped(self, array: np.ndarray, padding: Any = "constant") -> np.ndarray:
         """With the first axis split into groups, and the cells of a group along a last axis."""
-        cells = LANES // self.lanes
-        widths = [(0, self.groups * cells - len(array))] + [(0, 0)] * (array.ndim - 1)
-        padded = np.pad(array, widths, padding).reshape(self.groups, cells, *array.shape[1:])
-        return np.ascontiguousarray(np.moveaxis(padded, 1, -1))
+        widths = [(0, self.groups * LANES - len(array))] + [(0, 0)] * (array.ndim - 1)
+        padded = np.pad(array, widths, padding).reshape(self.groups, LANES, *array.shape[1:])
+        if array.dtype != float:
+            return np.ascontiguousarray(np.moveaxis(padded, 1, -1))
+        (result := aligned(self.groups, *array.shape[1:], LANES))[:] = np.moveaxis(padded, 1, -1)
+        return result
 
     def ungrouped(self, array: Array) -> Array:
         return np.moveaxis(array, -1, 1).reshape(-1, *array.shape[1:-1])[: self.cells.count]

@@ -1,8 +1,8 @@
 /* One leapfrog step of isotropic elastodynamics on spectral elements, with its tangent and its adjoint.
 
-The caller defines DIM, N (nodes along an edge), S (sources side by side) and SLOPES (the derivative matrix).
-A vector's 8 lanes hold C cells by S sources. A field is a displacement u and a momentum q, by node, component and
-source. A step adds the forces to q, and then moves u by d = w q, where w is dt^2 over the node's mass.
+The caller defines DIM, N (nodes along an edge) and SLOPES (the derivative matrix). A vector holds a group of C cells.
+A field is a displacement u and a momentum q, by node and component. A step adds the forces to q, and then moves u by
+d = w q, where w is dt^2 over the node's mass.
 
 The fields of a sweep are its bases and then, if it has tangents, their derivatives along `change`. With two bases,
 the first is the forward field on its way back, the second is the adjoint, and their products add to the images.
@@ -50,23 +50,15 @@ void turn(const Sweep *sweep, int64_t row);
 double spin(int64_t rounds);
 /* end of interface */
 
-#define C (8 / S)
+#define C 8
 #define P (DIM == 2 ? N * N : N * N * N)
 #define INLINE static inline __attribute__((always_inline))
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 typedef double vec __attribute__((vector_size(64), aligned(8)));
-#if S == 1
-typedef double lanes;
-#else
-typedef double lanes __attribute__((vector_size(8 * S), aligned(8)));
-#endif
 typedef vec Tensor[DIM][DIM][P]; /* by component, reference axis and point */
 
 static const double slopes[N][N] = SLOPES;
-
-#define SPREAD(x) \
-    (vec){(x)[0], (x)[1 / S], (x)[2 / S], (x)[3 / S], (x)[4 / S], (x)[5 / S], (x)[6 / S], (x)[7 / S]}
 
 INLINE void along(const vec *restrict in, vec *restrict out, const int stride, const int transposed, const int adds) {
     for (int first = 0; first < P; first += N * stride)
@@ -81,10 +73,10 @@ INLINE void along(const vec *restrict in, vec *restrict out, const int stride, c
         }
 }
 
-static void differentiate(const lanes *restrict u, const int32_t *restrict nodes, Tensor derivatives) {
+static void differentiate(const double *restrict u, const int32_t *restrict nodes, Tensor derivatives) {
     vec values[DIM][P] __attribute__((aligned(64)));
     for (int p = 0; p < P; p++)
-        EACH(c, C) EACH(i, DIM)((lanes *)&values[i][p])[c] = u[(int64_t)nodes[p * C + c] * DIM + i];
+        EACH(c, C) EACH(i, DIM) ((double *)&values[i][p])[c] = u[(int64_t)nodes[p * C + c] * DIM + i];
     for (int i = 0; i < DIM; i++) {
         along(values[i], derivatives[i][0], 1, 0, 0);
         along(values[i], derivatives[i][1], N, 0, 0);
@@ -92,7 +84,7 @@ static void differentiate(const lanes *restrict u, const int32_t *restrict nodes
     }
 }
 
-static void integrate(lanes *restrict q, const int32_t *restrict nodes, Tensor fluxes) {
+static void integrate(double *restrict q, const int32_t *restrict nodes, Tensor fluxes) {
     vec forces[DIM][P] __attribute__((aligned(64)));
     for (int i = 0; i < DIM; i++) {
         along(fluxes[i][0], forces[i], 1, 1, 0);
@@ -101,22 +93,22 @@ static void integrate(lanes *restrict q, const int32_t *restrict nodes, Tensor f
     }
     for (int p = 0; p < P; p++)
         EACH(c, C) {
-            lanes *node = q + (int64_t)nodes[p * C + c] * DIM;
-            EACH(i, DIM) node[i] += ((lanes *)&forces[i][p])[c];
+            double *node = q + (int64_t)nodes[p * C + c] * DIM;
+            EACH(i, DIM) node[i] += ((double *)&forces[i][p])[c];
         }
 }
 
 /* From the fields' derivatives to their fluxes, in place. `strain` is twice the strain. */
 INLINE void stress(const Sweep *s, int64_t group, Tensor *restrict work, const int bases, const int count) {
-    const int64_t stride = s->is_affine ? 0 : DIM * DIM * C;
-    const double *geometry = s->geometry + group * (s->is_affine ? 1 : P) * DIM * DIM * C;
-    const double *moduli = s->base.moduli + group * P * 2 * C;
-    const double *changes = count > bases ? s->change.moduli + group * P * 2 * C : 0;
+    const int64_t stride = s->is_affine ? 0 : DIM * DIM;
+    const vec *geometry = (vec *)s->geometry + group * (s->is_affine ? 1 : P) * DIM * DIM;
+    const vec *moduli = (vec *)s->base.moduli + group * P * 2;
+    const vec *changes = count > bases ? (vec *)s->change.moduli + group * P * 2 : 0;
     vec *image = bases == 2 ? (vec *)s->moduli_image + group * P * 2 : 0;
     for (int p = 0; p < P; p++) {
         vec inverse[DIM][DIM], strain[4][DIM][DIM], dilation[4];
-        const vec lambda = SPREAD(moduli + 2 * p * C), mu = SPREAD(moduli + (2 * p + 1) * C);
-        EACH(a, DIM) EACH(j, DIM) inverse[a][j] = SPREAD(geometry + p * stride + (a * DIM + j) * C);
+        const vec lambda = moduli[2 * p], mu = moduli[2 * p + 1];
+        EACH(a, DIM) EACH(j, DIM) inverse[a][j] = geometry[p * stride + a * DIM + j];
         EACH(f, count) {
             vec gradient[DIM][DIM], sigma[DIM][DIM];
             EACH(i, DIM) EACH(j, DIM) {
@@ -128,8 +120,8 @@ INLINE void stress(const Sweep *s, int64_t group, Tensor *restrict work, const i
             EACH(i, DIM) EACH(j, DIM) if (j <= i) {
                 vec entry = mu * (strain[f][i][j] = gradient[i][j] + gradient[j][i]);
                 if (i == j) entry += lambda * dilation[f];
-                if (f >= bases) entry += SPREAD(changes + (2 * p + 1) * C) * strain[f - bases][i][j];
-                if (f >= bases && i == j) entry += SPREAD(changes + 2 * p * C) * dilation[f - bases];
+                if (f >= bases) entry += changes[2 * p + 1] * strain[f - bases][i][j];
+                if (f >= bases && i == j) entry += changes[2 * p] * dilation[f - bases];
                 sigma[i][j] = sigma[j][i] = entry;
             }
             EACH(i, DIM) EACH(a, DIM) {
@@ -150,17 +142,17 @@ INLINE void stress(const Sweep *s, int64_t group, Tensor *restrict work, const i
 
 INLINE void move(const Sweep *s, int64_t first, int64_t last, int64_t row, const int is_damped, const int bases,
                  const int count) {
-    lanes *us[4], *qs[4], *masses = (lanes *)s->mass_image;
+    double *us[4], *qs[4], *masses = s->mass_image;
     const double *inertia = s->base.inertia, *inertia_change = s->change.inertia;
-    EACH(f, count) us[f] = (lanes *)s->fields[f].u, qs[f] = (lanes *)s->fields[f].q;
+    EACH(f, count) us[f] = s->fields[f].u, qs[f] = s->fields[f].q;
     for (int64_t node = first; node < last; node++) {
         const int64_t at = node * DIM, place = node - s->first_damped;
         const double w = inertia[node];
-        lanes before[4][DIM], q[4][DIM], d[4][DIM];
+        double before[4][DIM], q[4][DIM], d[4][DIM];
         EACH(f, count) EACH(i, DIM) q[f][i] = before[f][i] = qs[f][at + i];
         EACH(f, count) EACH(i, DIM) {
             if (is_damped) {
-                q[f][i] = (lanes){0};
+                q[f][i] = 0;
                 EACH(j, DIM) {
                     const int64_t entry = (place * DIM + i) * DIM + j;
                     q[f][i] += s->base.damping[entry] * before[f][j];
@@ -171,7 +163,7 @@ INLINE void move(const Sweep *s, int64_t first, int64_t last, int64_t row, const
             d[f][i] = w * q[f][i];
             if (f >= bases) d[f][i] += inertia_change[node] * q[f - bases][i];
             if (is_damped && s->fields[f].tape) {
-                lanes *taped = (lanes *)s->fields[f].tape + (row * (s->nodes - s->first_damped) + place) * DIM + i;
+                double *taped = s->fields[f].tape + (row * (s->nodes - s->first_damped) + place) * DIM + i;
                 if (s->is_reversed) d[f][i] = -*taped;
                 else *taped = d[f][i];
             }
@@ -180,7 +172,7 @@ INLINE void move(const Sweep *s, int64_t first, int64_t last, int64_t row, const
             const int g = count - 1 - f;
             if (masses) EACH(i, DIM) masses[node] += d[f][i] * d[g][i];
             if (is_damped) EACH(i, DIM) EACH(j, DIM)
-                ((lanes *)s->damping_image)[(place * DIM + i) * DIM + j] += (2 * us[g][at + i] + d[g][i]) * d[f][j];
+                s->damping_image[(place * DIM + i) * DIM + j] += (2 * us[g][at + i] + d[g][i]) * d[f][j];
         }
         EACH(f, count) EACH(i, DIM) us[f][at + i] += d[f][i];
     }
@@ -206,7 +198,7 @@ void begin_step(const Sweep *s, int64_t step) {
     for (int f = 0; f < count; f++) {
         const Field field = s->fields[f];
         for (int64_t k = s->first_ghost; k < s->shared; k++) /* the owner's copy is the one that counts */
-            EACH(i, DIM)((lanes *)field.q)[(int64_t)s->halo[k] * DIM + i] = (lanes){0};
+            EACH(i, DIM) field.q[(int64_t)s->halo[k] * DIM + i] = 0;
         for (int64_t row = 0; row < field.reads.rows; row++) {
             double sum = 0;
             for (int64_t k = field.reads.starts[row]; k < field.reads.starts[row + 1]; k++)
@@ -221,15 +213,14 @@ void begin_step(const Sweep *s, int64_t step) {
     }
     for (int64_t group = 0; group < s->groups; group++) {
         const int32_t *nodes = s->cells + group * P * C;
-        for (int f = 0; f < count; f++) differentiate((lanes *)s->fields[f].u, nodes, work[f]);
+        for (int f = 0; f < count; f++) differentiate(s->fields[f].u, nodes, work[f]);
         DISPATCH(stress, s, group, work);
-        for (int f = 0; f < count; f++) integrate((lanes *)s->fields[f].q, nodes, work[f]);
+        for (int f = 0; f < count; f++) integrate(s->fields[f].q, nodes, work[f]);
         move_freely(s, s->ends[group], s->ends[group + 1]);
     }
     for (int f = 0; f < count; f++)
         for (int64_t k = 0; k < s->shared; k++)
-            EACH(i, DIM)
-            ((lanes *)s->buffer)[(k * count + f) * DIM + i] = ((lanes *)s->fields[f].q)[(int64_t)s->halo[k] * DIM + i];
+            EACH(i, DIM) s->buffer[(k * count + f) * DIM + i] = s->fields[f].q[(int64_t)s->halo[k] * DIM + i];
 }
 
 /* Once the buffer holds the sums over the ranks, moves the other nodes. `row` is that of the tapes. */
@@ -237,8 +228,7 @@ void finish_step(const Sweep *s, int64_t row) {
     const int count = s->bases * (1 + s->has_tangents);
     for (int f = 0; f < count; f++)
         for (int64_t k = 0; k < s->shared; k++)
-            EACH(i, DIM)
-            ((lanes *)s->fields[f].q)[(int64_t)s->halo[k] * DIM + i] = ((lanes *)s->buffer)[(k * count + f) * DIM + i];
+            EACH(i, DIM) s->fields[f].q[(int64_t)s->halo[k] * DIM + i] = s->buffer[(k * count + f) * DIM + i];
     move_freely(s, s->ends[s->groups], s->first_damped);
     move_damped(s, row);
 }

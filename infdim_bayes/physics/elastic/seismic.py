@@ -20,9 +20,9 @@ from ...linalg.blocks import Block, Space, slices
 from ...linalg.groups import Groups, groups_of
 from ...linalg.spaces import ProductSpace, parts_of
 from ...parallel import require_same, together
-from .elements import LANES, Elements
+from .elements import Elements
 from .medium import PARTS, Medium, Sampler, invalid, material_of
-from .shots import Acquisition, Batch, Shots
+from .records import Acquisition, Records, Shot
 from .stepping import Field, Material, Operator, Sweep, at_rest
 from .survey import Survey
 from .timing import Timing, bandwidth
@@ -97,8 +97,7 @@ class ElasticWaves(Model):
             self.frequency, self._advice = _highest(survey, self.times, QUANTITIES.index(quantity))
         if highest_frequency is not None:
             self.frequency, self._advice = positive_number("highest_frequency", highest_frequency), ""
-        lanes = _lanes(mesh, degree, -(-survey.count // self.groups.count), memory)
-        self.elements = Elements(mesh, degree, lanes, absorbing, sponge and positive_number("sponge", sponge))
+        self.elements = Elements(mesh, degree, absorbing, sponge and positive_number("sponge", sponge))
         self.sampler, self._start = Sampler(self.elements), _scrambled(self.elements)
         self.reference = self.sampler.medium(medium)
         if fault := invalid(mesh.comm, *self.reference) or self._coarseness(self.reference[0], 1.0):
@@ -153,16 +152,16 @@ class ElasticWaves(Model):
         medium, groups = self._medium_of(parameter), self.groups
         mine = groups.portion(self.acquisition.survey.count) if groups.are_together else slice(None)
         with groups.apart():
-            data = self.shots(medium, self.acquisition.batches(mine), keeps=False).data
+            data = self.records(medium, self.acquisition.shots(mine), keeps=False).data
         data = groups.summed(data) if groups.are_together else data
         return data.reshape(*self.acquisition.survey.shape, -1) if self._band is None else data.ravel()
 
     def _medium_of(self, parameter: Any) -> list[Array]:
         return self.reference if parameter is None else self.sampler.medium(parameter, self.reference)
 
-    def shots(self, medium: Sequence[Array], batches: Sequence[Batch], *, keeps: bool) -> Shots:
+    def records(self, medium: Sequence[Array], shots: Sequence[Shot], *, keeps: bool) -> Records:
         self.counts.evaluations += 1
-        return Shots(self.acquisition, batches, self.to_data, medium, self.operator(medium), keeps)
+        return Records(self.acquisition, shots, self.to_data, medium, self.operator(medium), keeps)
 
     def band(self, highest: float, lowest: float = 0.0) -> Self:
         """The model whose data are the traces' orthonormal cosine coefficients between these frequencies."""
@@ -213,14 +212,14 @@ class ElasticWaves(Model):
             raise InputError(f"there are {self.acquisition.survey.count} sources, counted from 0")
         elements, every = self.elements, whole_number("every", every, 1)
         coefficients = self.operator(self._medium_of(parameter)).coefficients(self.time_step)
-        field = Field(at_rest(elements), self.acquisition.batches(slice(source, source + 1))[0].loads)
+        field = Field(at_rest(elements), self.acquisition.shots(slice(source, source + 1))[0].loads)
         sweep, function = (
             Sweep(elements, coefficients, [field]),
             fem.Function(elements.space, name="displacement"),
         )
         for step in range(every, self.steps + 1, every):
             sweep.run(range(step - every, step))
-            function.x.array.reshape(-1, elements.dim)[elements.dofs] = field.state[0, ..., 0]
+            function.x.array.reshape(-1, elements.dim)[elements.dofs] = field.state[0]
             function.x.scatter_forward()
             yield self.acquisition.timing.start + step * self.time_step, function
 
@@ -246,16 +245,6 @@ def _highest(survey: Survey, times: Array, derivative: int) -> tuple[float, str]
     ), ", which the wavelets reach. If you fit only a band below that, pass highest_frequency="
 
 
-def _lanes(mesh: Any, degree: int, sources: int, memory: float) -> int:
-    """The most sources side by side that leave at most a quarter of the lanes idle, and whose state is not large."""
-    dim = mesh.topology.dim
-    state = 16 * dim * degree**dim * mesh.topology.index_map(dim).size_global / mesh.comm.size
-    fitting = (
-        n for n in (LANES, 4, 2) if n * -(-sources // n) <= 4 / 3 * sources and 32 * n * state <= memory
-    )
-    return next(fitting, 1)
-
-
 def _scrambled(elements: Elements) -> Array:
     """A displacement with all wavelengths in it, which does not depend on the ranks."""
     (lower, upper), x = (
@@ -278,15 +267,15 @@ class _Map(Forward):
         self.model, self.space, self.parts = model, ProductSpace(parts), frozenset(parts)
         self.comm, self.groups, survey = model.elements.comm, model.groups, model.acquisition.survey
         self.size = len(survey.trace_sources) * len(model.to_data)
-        self.batches = model.acquisition.batches(slice(None))
-        self.product_cost = 2 * len(self.batches)
+        self.shots = model.acquisition.shots(slice(None))
+        self.product_cost = 2 * len(self.shots)
 
     def portion(self, groups: Groups) -> Self | None:
         acquisition = self.model.acquisition
         if acquisition.survey.count < groups.count:
             return None
         mine = copy.copy(self)
-        mine.batches = acquisition.batches(groups.portion(acquisition.survey.count))
+        mine.shots = acquisition.shots(groups.portion(acquisition.survey.count))
         return mine
 
     def read(self, vector: Block, others: Sequence[Array]) -> list[Array]:
@@ -301,14 +290,14 @@ class _Map(Forward):
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
         return _Point(
-            self, self.model.shots(self.read(parameter, self.model.reference), self.batches, keeps=True)
+            self, self.model.records(self.read(parameter, self.model.reference), self.shots, keeps=True)
         )
 
 
 class _Point(Linearization):
-    def __init__(self, forward: _Map, shots: Shots) -> None:
-        self.forward, self.shots, self.value = forward, shots, shots.data.ravel()
-        self.shape, self.has_mass = shots.data.shape, "density" in forward.parts
+    def __init__(self, forward: _Map, records: Records) -> None:
+        self.forward, self.records, self.value = forward, records, records.data.ravel()
+        self.shape, self.has_mass = records.data.shape, "density" in forward.parts
 
     def change(self, direction: Block) -> list[Array]:
         return self.forward.read(
@@ -318,7 +307,7 @@ class _Point(Linearization):
     def jacobian(self, directions: Block) -> Array:
         changes = np.empty((self.forward.size, directions.width), order="F")
         for column in range(directions.width):
-            changes[:, column] = self.shots.jacobian(self.change(directions[column])).ravel()
+            changes[:, column] = self.records.jacobian(self.change(directions[column])).ravel()
         return changes
 
     def transpose(self, weights: Array) -> Block:
@@ -330,19 +319,19 @@ class _Point(Linearization):
         return _Pullback(self, weights.reshape(self.shape))
 
     def close(self) -> None:
-        vars(self).pop("shots", None)
+        vars(self).pop("records", None)
 
 
 class _Pullback(Pullback):
     def __init__(self, point: _Point, weights: Array) -> None:
         self._point, self._weights = point, weights
-        self._material: Material = point.shots.pull_back(weights, point.has_mass)
-        self.gradient = point.forward.read_transpose(point.shots.chained(self._material))
+        self._material: Material = point.records.pull_back(weights, point.has_mass)
+        self.gradient = point.forward.read_transpose(point.records.chained(self._material))
 
     def hessian(self, directions: Block, outer: DataOperator) -> Block:
         point, images = self._point, self._point.forward.space.zeros(directions.width, dual=True)
         for column, changes in enumerate(outer(point.jacobian(directions)).T):
             weights, change = [self._weights, changes.reshape(point.shape)], point.change(directions[column])
-            gradients = point.shots.hessian(weights, self._material, change, point.has_mass)
+            gradients = point.records.hessian(weights, self._material, change, point.has_mass)
             images.array[:, column] = point.forward.read_transpose(gradients).array[:, 0]
         return images

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.linalg
-import scipy.sparse
+from scipy.sparse import csr_array
 
 from ...core.trajectory import Trajectory
 from ...errors import Array
@@ -79,32 +79,18 @@ class Operator:
         return float(np.sqrt(scipy.linalg.eigvalsh_tridiagonal(diagonal, beside[1:-1])[-1]))
 
 
-class Probes(NamedTuple):
-    """Rows on the unknowns of a field, each for one of its lanes."""
-
-    rows: int
-    starts: np.ndarray
-    places: np.ndarray
-    weights: Array
-
-    @staticmethod
-    def of(matrix: scipy.sparse.csr_array, lanes: np.ndarray, width: int) -> "Probes":
-        places = matrix.indices.astype(np.int64) * width + lanes.repeat(np.diff(matrix.indptr))
-        return Probes(len(lanes), matrix.indptr.astype(np.int64), places, matrix.data)
-
-
 @dataclass
 class Field:
-    """A `state` of the shape (2, nodes, components, lanes), and what acts on it. Values are by step and row."""
+    """A `state` of the shape (2, nodes, components). Loads and reads are rows on it, with values by step and row."""
 
     state: Array
-    loads: tuple[Probes, Array] | None = None
-    reads: tuple[Probes, Array] | None = None
+    loads: tuple[csr_array, Array] | None = None
+    reads: tuple[csr_array, Array] | None = None
     tape: Array | None = None
 
 
 def at_rest(elements: Elements) -> Array:
-    return aligned(2, elements.count, elements.dim, elements.lanes)
+    return aligned(2, elements.count, elements.dim)
 
 
 @dataclass
@@ -118,17 +104,15 @@ class Images:
     def __post_init__(self) -> None:
         elements, dim = self.elements, self.elements.dim
         self.arrays = {
-            "moduli_image": aligned(
-                elements.groups, elements.nodes.shape[1], 2, LANES // elements.lanes, elements.lanes
-            ),
-            "damping_image": aligned(elements.count - elements.first_damped, dim, dim, elements.lanes),
+            "moduli_image": aligned(elements.groups, elements.nodes.shape[1], 2, LANES),
+            "damping_image": aligned(elements.count - elements.first_damped, dim, dim),
         }
         if self.has_mass:
-            self.arrays["mass_image"] = aligned(elements.count, elements.lanes)
+            self.arrays["mass_image"] = aligned(elements.count)
 
     def gradient(self, step: float) -> Material:
         elements, points = self.elements, self.elements.damped_points
-        sums = {name: image.sum(axis=-1) for name, image in self.arrays.items()}
+        sums = self.arrays
         moduli, volumes = elements.ungrouped(sums["moduli_image"]), elements.volumes
         density = sums["mass_image"][elements.nodes] * volumes / step**2 if self.has_mass else 0 * volumes
         damping = sums["damping_image"][elements.nodes.ravel()[points] - elements.first_damped] / (2 * step)
@@ -137,6 +121,10 @@ class Images:
             for each in np.einsum("pij,pkij->kp", damping, elements.dashpots)
         )
         return Material(-volumes * moduli[..., 0], -volumes * moduli[..., 1], density, *impedances)
+
+
+def _probes(rows: csr_array, values: Array) -> tuple[Any, ...]:
+    return rows.shape[0], rows.indptr.astype(np.int64), rows.indices.astype(np.int64), rows.data, values
 
 
 class Sweep:
@@ -150,12 +138,7 @@ class Sweep:
         images: Images | None = None,
     ) -> None:
         self._elements, self._kernel = elements, elements.kernel
-        self._buffer = elements.buffer(len(fields) * elements.dim * elements.lanes)
-        self._held = (
-            coefficients,
-            [vars(each).copy() for each in fields],
-            images,
-        )  # the kernel points into these
+        self._buffer = elements.buffer(len(fields) * elements.dim)
         content = {
             "groups": elements.groups,
             "nodes": elements.count,
@@ -173,14 +156,17 @@ class Sweep:
             "buffer": self._buffer.array,
             "fields": [
                 {"u": each.state[0], "q": each.state[1], "tape": each.tape}
-                | {name: (*pair[0], pair[1]) for name in ("loads", "reads") if (pair := getattr(each, name))}
+                | {name: _probes(*pair) for name in ("loads", "reads") if (pair := getattr(each, name))}
                 for each in fields
             ],
         }
         content |= dict(zip(("base", "change"), coefficients, strict=False)) | (
             images.arrays if images else {}
         )
-        self._sweep = self._kernel.new("Sweep", content)
+        self._sweep, self._content = (
+            self._kernel.new("Sweep", content),
+            content,
+        )  # the first points into the second
 
     def run(self, steps: range, first_row: int = 0) -> None:
         """The first step takes this row of the tapes, and rows then go as the steps do."""
@@ -207,9 +193,9 @@ class Stiffness:
         self._sweep = Sweep(elements, [coefficients], [Field(self._state)])
 
     def __call__(self, displacement: Array) -> Array:
-        self._state[0, ..., 0], self._state[1, ..., 0] = displacement, 0.0
+        self._state[0], self._state[1] = displacement, 0.0
         self._sweep.run(range(1))
-        return -self._state[1, ..., 0]
+        return -self._state[1]
 
 
 class Plan(NamedTuple):
@@ -234,7 +220,7 @@ type Snapshot = tuple[list[Array], list[Array]]
 
 
 class History:
-    """The forward fields of a batch of sources, run once, and then run backwards any number of times.
+    """The forward fields of one source, run once, and then run backwards any number of times.
 
     Args:
         fields: The base field, and perhaps its tangent, at rest. They are read in the first run only.
@@ -250,7 +236,7 @@ class History:
     ) -> None:
         self._elements, self._coefficients, self._fields = elements, coefficients, fields
         self._spans = [range(part.start, part.stop) for part in slices(steps, plan.length)]
-        self._row = (elements.count - elements.first_damped, elements.dim, elements.lanes)
+        self._row = (elements.count - elements.first_damped, elements.dim)
         first: Snapshot = [each.state for each in fields], [np.zeros(self._row)] * len(fields)
         advance = partial(
             History._advance, weakref.proxy(self)
@@ -287,7 +273,7 @@ class History:
                 copy.state[:] = each.state
             yield self._spans[-1], copies
 
-    def reverse(self, loads: Sequence[tuple[Probes, Array]], images: Images) -> None:
+    def reverse(self, loads: Sequence[tuple[csr_array, Array]], images: Images) -> None:
         """Add to the images, for these loads on the adjoint and on its tangent."""
         adjoints = [Field(at_rest(self._elements), each) for each in loads]
         for span, fields in self._ends():

@@ -8,25 +8,24 @@ from scipy.sparse import csr_array
 
 from ...errors import Array, InputError, SolveError
 from ...fem.sensors import Points
-from ...linalg.blocks import slices
 from ...linalg.family import Counts
 from ...parallel import total
 from ..dual import Dual
 from .elements import Elements
 from .medium import chained, material_of
-from .stepping import Field, History, Images, Material, Operator, Plan, Probes, Sweep, at_rest
+from .stepping import Field, History, Images, Material, Operator, Plan, Sweep, at_rest
 from .survey import Survey
 from .timing import Timing
 
 FEWEST_SLOTS = 4
 
 
-class Batch(NamedTuple):
-    """Sources that are stepped side by side, and those of their traces that this rank records."""
+class Shot(NamedTuple):
+    """One source, and those of its traces that this rank records."""
 
-    sources: range
-    loads: tuple[Probes, Array]
-    reads: Probes
+    source: int
+    loads: tuple[csr_array, Array]
+    reads: csr_array
     traces: np.ndarray
     all_traces: np.ndarray
 
@@ -49,7 +48,7 @@ class Acquisition:
         self._emit = elements.probes(places, forces, tensors)
         self._read = elements.probes(survey.receivers, np.eye(elements.dim)[survey.receivers.components])
         self._wavelets = timing.loads([each.wavelet for each in emitters])
-        node = 8 * elements.dim * elements.lanes
+        node = 8 * elements.dim
         self._bytes = [
             elements.largest(node * n) for n in (2 * elements.count, elements.count - elements.first_damped)
         ]
@@ -61,31 +60,26 @@ class Acquisition:
     def plan(self, memory: float) -> Plan:
         return Plan.within(memory, self.timing.steps, *self._bytes)
 
-    def batches(self, sources: slice) -> list[Batch]:
-        survey, lanes, batches = self.survey, self.elements.lanes, []
-        for part in slices(len(mine := range(survey.count)[sources]), lanes):
-            first = mine[part].start
-            emitters, traces = (
-                np.flatnonzero((first <= each) & (each < mine[part].stop))
-                for each in (survey.emitter_sources, survey.trace_sources)
+    def shots(self, sources: slice) -> list[Shot]:
+        survey, shots = self.survey, []
+        is_emitted, is_read = _is_held(self._emit), _is_held(self._read)[survey.trace_receivers]
+        for source in range(survey.count)[sources]:
+            emitters = np.flatnonzero(is_emitted & (survey.emitter_sources == source))
+            traces = np.flatnonzero(survey.trace_sources == source)
+            loads, held = (
+                (self._emit[emitters], self._wavelets[:, emitters].copy("C")),
+                traces[is_read[traces]],
             )
-            emitters = emitters[_is_held(self._emit)[emitters]]
-            held = traces[_is_held(self._read)[survey.trace_receivers[traces]]]
-            loads = Probes.of(self._emit[emitters], survey.emitter_sources[emitters] - first, lanes)
-            reads = Probes.of(
-                self._read[survey.trace_receivers[held]], survey.trace_sources[held] - first, lanes
-            )
-            wavelets = np.ascontiguousarray(self._wavelets[:, emitters])
-            batches.append(Batch(mine[part], (loads, wavelets), reads, held, traces))
-        return batches
+            shots.append(Shot(source, loads, self._read[survey.trace_receivers[held]], held, traces))
+        return shots
 
 
 def _is_held(matrix: csr_array) -> np.ndarray:
     return np.diff(matrix.indptr) > 0
 
 
-class Shots:
-    """`data` has a row for each trace, which is the `sampler` times its steps, or zero if it is in no batch.
+class Records:
+    """`data` has a row for each trace, which is the `sampler` times its steps, or zero if it is of another shot.
 
     Args:
         medium: vs, vp / vs and the density.
@@ -95,43 +89,43 @@ class Shots:
     def __init__(
         self,
         acquisition: Acquisition,
-        batches: Sequence[Batch],
+        shots: Sequence[Shot],
         sampler: Array,
         medium: Sequence[Array],
         operator: Operator,
         keeps: bool,
     ) -> None:
-        self._acquisition, self._batches, self._sampler = acquisition, batches, sampler
+        self._acquisition, self._shots, self._sampler = acquisition, shots, sampler
         self._medium, self._operator, self._elements = medium, operator, acquisition.elements
         self._steps, self._step = acquisition.timing.steps, acquisition.timing.step
         self._coefficients = operator.coefficients(self._step)
-        plan = acquisition.plan(acquisition.memory / max(len(batches), 1))
-        keeps &= len(batches) == 1 or -(-self._steps // plan.length) < plan.slots
-        self._histories: dict[range, History] = {}
+        plan = acquisition.plan(acquisition.memory / max(len(shots), 1))
+        keeps &= len(shots) == 1 or -(-self._steps // plan.length) < plan.slots
+        self._histories: dict[int, History] = {}
         self.data = self._record(self._coefficients, plan if keeps else None)
         if not np.isfinite(self.data).all():
             raise SolveError("the time steps are unstable in this medium")
 
-    def _fields(self, batch: Batch, count: int) -> list[Field]:
-        self._acquisition.counts.solves += count * len(batch.sources)
-        return [Field(at_rest(self._elements), None if tangent else batch.loads) for tangent in range(count)]
+    def _fields(self, shot: Shot, count: int) -> list[Field]:
+        self._acquisition.counts.solves += count
+        return [Field(at_rest(self._elements), None if tangent else shot.loads) for tangent in range(count)]
 
     def _record(self, coefficients: Sequence[dict[str, Array]], plan: Plan | None = None) -> Array:
         """The traces of the last field."""
         data = np.zeros((len(self._acquisition.survey.trace_sources), len(self._sampler)))
-        for batch in self._batches:
+        for shot in self._shots:
             fields, records = (
-                self._fields(batch, len(coefficients)),
-                np.empty((self._steps, len(batch.traces))),
+                self._fields(shot, len(coefficients)),
+                np.empty((self._steps, len(shot.traces))),
             )
-            fields[-1].reads = batch.reads, records
+            fields[-1].reads = shot.reads, records
             if plan:
-                self._histories[batch.sources] = History(
+                self._histories[shot.source] = History(
                     self._elements, coefficients, fields, self._steps, plan
                 )
             else:
                 Sweep(self._elements, coefficients, fields).run(range(self._steps))
-            data[batch.traces] = records.T @ self._sampler.T
+            data[shot.traces] = records.T @ self._sampler.T
         return total(self._elements.comm, data)
 
     def _changed(self, change: Sequence[Array]) -> tuple[list[Dual], list[dict[str, Array]]]:
@@ -146,17 +140,15 @@ class Shots:
         self, coefficients: Sequence[dict[str, Array]], weights: Sequence[Array], has_mass: bool
     ) -> Material:
         acquisition, images, count = self._acquisition, Images(self._elements, has_mass), len(coefficients)
-        for batch in self._batches:
-            if not any(each[batch.all_traces].any() for each in weights):
+        for shot in self._shots:
+            if not any(each[shot.all_traces].any() for each in weights):
                 continue
-            history = self._histories.get(batch.sources) if count == 1 else None
+            history = self._histories.get(shot.source) if count == 1 else None
             if history is None:
-                plan, fields = acquisition.plan(acquisition.memory / count), self._fields(batch, count)
+                plan, fields = acquisition.plan(acquisition.memory / count), self._fields(shot, count)
                 history = History(self._elements, coefficients, fields, self._steps, plan)
-            acquisition.counts.solves += count * len(batch.sources)
-            history.reverse(
-                [(batch.reads, self._sampler.T @ each[batch.traces].T) for each in weights], images
-            )
+            acquisition.counts.solves += count
+            history.reverse([(shot.reads, self._sampler.T @ each[shot.traces].T) for each in weights], images)
         return images.gradient(self._step)
 
     def pull_back(self, weights: Array, has_mass: bool) -> Material:
