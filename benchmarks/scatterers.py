@@ -1,7 +1,7 @@
 """The scattering model's accuracy and cost. Nothing else should run on the machine.
 
 mie: its error against the exact series. jacobian: the cost of all sources and the whole Jacobian, on one rank.
-million: an inversion with over a million complex unknowns at one frequency; run it under mpirun.
+million: an inversion with over a million complex unknowns; run it under mpirun.
 """
 
 import argparse

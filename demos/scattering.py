@@ -23,7 +23,7 @@ option(
 option("--polarization", "--polarisation", help="TM or TE (default: the file's name, or TM)")
 option("--highest", type=float, default=np.inf, help="leave out higher frequencies, in GHz")
 option("--modes", type=int, help="the shape's highest harmonic (default: 12, and 48 for the kite)")
-option("--draws", type=int, default=600, help="in each of 4 chains; 0 stops at Laplace")
+option("--draws", type=int, help="in each of 4 chains; 0 stops at Laplace (default: 600, and 0 for the kite)")
 option("--one-sided", action="store_true", help="light the kite from the right only")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 comm = ib.groups(world.size)  # each rank takes whole frequencies, and later whole chains
@@ -84,11 +84,15 @@ fits = {each: ib.laplace(posterior(roughness=each), start=result) for each in (0
 roughness, result = max(fits.items(), key=lambda fit: fit[1].log_evidence)
 numbers: dict[str, Any] = {"steps_of_each_stage": steps, "roughness": roughness, "permittivity": None}
 draws = result.sample(400, seed=0)
-if args.draws:
+if count := (600 * bool(args.data) if args.draws is None else args.draws):
     verdict = ib.assess(result, result.posterior, seed=0, particles=16, draws=100, searches=0)
     numbers |= {"laplace_gap": verdict.gap, "laplace_gap_error": verdict.gap_error}
-    result = ib.sample(result.posterior, args.draws, seed=0, start=result, searches=0)
+    result = ib.sample(result.posterior, count, seed=0, start=result, searches=0)
     draws = result.draws
+else:  # J against Laplace's own value of its minimum, for a few forward solves
+    numbers["rough_laplace_gap"] = (
+        ib.objective(result, result.posterior, seed=0, draws=16).objective + result.log_normalizer
+    )
 
 numbers |= shape.summary(draws)
 misses = (values - model(fits[roughness].map.point))[is_measured]

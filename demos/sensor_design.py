@@ -51,7 +51,7 @@ if comm.rank == 0:
     (args.output / "summary.json").write_text(
         json.dumps(numbers | {"places": places[design.chosen].tolist()}, indent=2)
     )
-    figure = Figure(figsize=(12, 4), layout="constrained")
+    figure = Figure(figsize=(12, 4.6), layout="constrained")
     left, right = figure.subplots(1, 2)
     left.plot(*places.T, ".", color="0.8", markersize=3)
     left.plot(*places[design.chosen].T, "o")

@@ -75,8 +75,29 @@ def test_the_measured_cylinder_has_the_known_residuals(public_data):
 
 
 def test_the_demo_finds_the_measured_cylinder(public_data, tmp_path):
-    small = ["--highest", 4, "--modes", 3, "--draws", 0, "--output", tmp_path]
+    """From 1 and 2 GHz alone, which show its place better than its size."""
+    small = ["--highest", 2, "--modes", 2, "--draws", 0, "--output", tmp_path]
     python("demos/scattering.py", "--data", public_data / "fresnel" / "dielTM_dec8f.txt", *small)
     numbers = json.loads((tmp_path / "summary.json").read_text())
-    assert_allclose([*numbers["centre"], numbers["mean_radius"]], [0.0014, 0.0262, 0.015], atol=0.002)
-    assert numbers["permittivity"] == pytest.approx(3, abs=0.4)
+    assert_allclose(numbers["centre"], [0.0014, 0.0262], atol=0.004)
+    assert abs(numbers["mean_radius"] - 0.015) < 3 * numbers["mean_radius_std"]
+    assert abs(numbers["permittivity"] - 3) < 3 * numbers["permittivity_std"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dielTM_dec8f", "rectTM_cent", "kite"])
+def test_the_whole_demo(public_data, tmp_path, name):
+    data = [] if name == "kite" else ["--data", public_data / "fresnel" / f"{name}.txt"]
+    python("demos/scattering.py", *data, "--draws", 0, "--output", tmp_path, ranks=2)
+    numbers = json.loads((tmp_path / "summary.json").read_text())
+    targets = {
+        "dielTM_dec8f": {
+            "mean_radius": (0.015, 0.0015),
+            "permittivity": (3, 0.3),
+            "centre": ([0.0014, 0.0262], 0.0014),
+        },
+        "rectTM_cent": {"width": (0.0254, 0.003), "height": (0.0127, 0.003)},
+        "kite": {"coverage": (0.95, 0.05)},
+    }
+    for key, (value, slack) in targets[name].items():
+        assert_allclose(numbers[key], value, 0, slack)

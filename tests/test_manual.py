@@ -47,6 +47,7 @@ def test_the_demo_finds_the_heads(tmp_path):
     assert numbers["converged"]
     assert numbers["observations"] == 90
     assert 0.3 < numbers["rms_residual"] < 1
+    assert 0 < numbers["discharge"]["std"] < 0.1 * numbers["discharge"]["mean"]
     assert len(list((tmp_path / "results").glob("*.vtu"))) == 2
 
 
@@ -66,11 +67,12 @@ def test_the_demo_takes_the_users_files(tmp_path):
 def test_wolfcamp_beats_the_plane(public_data, tmp_path):
     data = public_data / "wolfcamp" / "wolfcamp.csv"
     job = python(
-        "demos/wolfcamp.py", "--data", data, "--output", tmp_path, "--cells", 24, "--folds", 5, ranks=2
+        "demos/wolfcamp.py", "--data", data, "--output", tmp_path, "--cells", 10, "--folds", 3, ranks=2
     )
     numbers = summary(tmp_path)
     assert numbers["plane_rms_error"] * (85 / 82) ** 0.5 == pytest.approx(62.3, abs=0.05)
     assert numbers["rms_error"] < numbers["cross_validated_error"] < numbers["plane_cross_validated_error"]
+    assert numbers["held_out_coverage"] >= 0.85
     assert "cross-validated" in job.stdout
 
 
@@ -101,6 +103,22 @@ def test_the_posterior_has_the_least_objective(tmp_path):
     values = [value for value, _ in summary(tmp_path)["J"].values()]
     assert values == sorted(values, reverse=True)
     assert (tmp_path / "objective.png").exists()
+
+
+def test_the_seismic_demo_improves_on_its_start(tmp_path):
+    python("demos/seismic.py", "--frequency", 2, "--steps", 2, "--budget", 4, "--output", tmp_path)
+    numbers = summary(tmp_path)
+    assert numbers["misfit_reduction"] > 0.5
+    assert numbers["vs_error_reduction"] > 0.1
+    assert numbers["std_of_log_vs_by_depth"][0] < numbers["std_of_log_vs_by_depth"][-1]
+
+
+def test_the_design_beats_other_layouts(tmp_path):
+    python("demos/sensor_design.py", "--cells", 10, "--draws", 1, "--output", tmp_path)
+    numbers = summary(tmp_path)
+    assert numbers["information_gain"] > max(
+        numbers[f"{each}_information_gain"] for each in ("best_random", "grid")
+    )
 
 
 def test_the_loaded_die(tmp_path):

@@ -236,13 +236,10 @@ def _highest(survey: Survey, times: Array, derivative: int) -> tuple[float, str]
     """The highest frequency in the traces, and what to say if the mesh cannot take it. A moment radiates its rate."""
     found = [bandwidth(each.wavelet, times, derivative + bool(each.tensor.any())) for each in survey.emitters]
     values = survey.emitters[int(np.argmax(found))].wavelet(np.linspace(min(times[0], 0.0), times[-1], 1000))
+    advice = ", which the wavelets reach. If you fit only a band below that, pass highest_frequency="
     if abs(values[0]) > 1e-4 * np.abs(values).max():
-        return max(
-            found
-        ), ". A wavelet jumps from rest at the start: delay it, or let the times begin earlier"
-    return max(
-        found
-    ), ", which the wavelets reach. If you fit only a band below that, pass highest_frequency="
+        advice = ". A wavelet jumps from rest at the start: delay it, or let the times begin earlier"
+    return max(found), advice
 
 
 def _scrambled(elements: Elements) -> Array:
