@@ -18,10 +18,8 @@ def responses(orders: np.ndarray, size: float, material: str | complex, polariza
         value, slope = (0.0, 1.0) if polarization == "TM" else (1.0, 0.0)
     else:
         index = np.sqrt(complex(material))
-        value, slope = (
-            jv(orders, index * size),
-            jvp(orders, index * size) * (index if polarization == "TM" else 1 / index),
-        )
+        value = jv(orders, index * size)
+        slope = jvp(orders, index * size) * (index if polarization == "TM" else 1 / index)
     return (slope * jv(orders, size) - value * jvp(orders, size)) / (
         value * h1vp(orders, size) - slope * hankel1(orders, size)
     )

@@ -44,10 +44,8 @@ def inclusion_errors(comm: MPI.Comm, cells: int) -> dict[str, float]:
 
     rng = np.random.default_rng(0)
     sensors, points = ib.Points(rng.uniform(0.05, 0.95, (200, 2))), rng.uniform(0, 1, (4000, 2))
-    noise, model = (
-        ib.GaussianNoise(model_on(3 * cells)(truth) + rng.normal(0, 0.01, 200), std=0.01),
-        model_on(cells),
-    )
+    noise = ib.GaussianNoise(model_on(3 * cells)(truth) + rng.normal(0, 0.01, 200), std=0.01)
+    model = model_on(cells)
     space = model.space.functions
     smooth = ib.learn(
         lambda std, length: ib.Posterior(ib.MaternPrior(space, std=std, length=length), model, noise),

@@ -72,10 +72,8 @@ def million() -> None:
     with clock.stage("laplace"):
         approximation = ib.laplace(posterior, start=result)
     band = shape.band(approximation.sample(200, seed=0))
-    errors, memory = (
-        fine.radii(truth, band.angles, band.centre) - band.median,
-        world.allreduce(clock.megabytes()),
-    )
+    errors = fine.radii(truth, band.angles, band.centre) - band.median
+    memory = world.allreduce(clock.megabytes())
     rows = {
         "complex unknowns, at the highest frequency and at all": f"{model.unknowns[-1]:,}; {sum(model.unknowns):,}"
     }

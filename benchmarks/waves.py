@@ -99,16 +99,12 @@ def inversion() -> dict[str, str]:
 
     began, comm = time.perf_counter(), ib.groups(world.size)
     clean = survey(box(3, 6, 9, comm), 6, 8, 12, ib.Medium(vp=lambda x: 1.8 * vs(x), vs=vs, density=1))()
-    std, space = (
-        0.03 * clean.std(axis=(2, 3), keepdims=True),
-        fem.functionspace(box(3, 6, 10, comm), ("Lagrange", 1)),
-    )
+    std = 0.03 * clean.std(axis=(2, 3), keepdims=True)
+    space = fem.functionspace(box(3, 6, 10, comm), ("Lagrange", 1))
     traces = clean + std * np.random.default_rng(1).standard_normal(clean.shape)
-    model, prior, result = (
-        survey(box(3, 6, 6, comm), 6, 8, 12),
-        ib.JointPrior(ROCK.prior(space, length=3, std=0.08)),
-        None,
-    )
+    model = survey(box(3, 6, 6, comm), 6, 8, 12)
+    prior = ib.JointPrior(ROCK.prior(space, length=3, std=0.08))
+    result = None
     for band in (model.band(0.3), model.band(0.7)):
         posterior = ib.Posterior(prior, band, band.noise(traces, std=np.maximum(std, np.median(std))))
         result = ib.find_map(posterior, start=result, stop_after=15)

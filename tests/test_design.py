@@ -63,10 +63,8 @@ def test_groups_of_rows_and_existing_sensors(criterion, seed):
     )
 
     def exact(chosen):
-        rows, weights = (
-            np.isin(labels, ["a", *chosen]),
-            np.full(12, 1 / 12) if criterion == "variance" else np.arange(12) < 2,
-        )
+        rows = np.isin(labels, ["a", *chosen])
+        weights = np.full(12, 1 / 12) if criterion == "variance" else np.arange(12) < 2
         return dense_value(criterion, np.diag(variances), matrix[rows], np.full(rows.sum(), 0.5), weights)
 
     base = exact([]) * (criterion == "information")

@@ -58,11 +58,9 @@ def test_a_point_force_and_a_moment_in_3d(comm):
     force, arm, place, receiver = np.array(
         [[1, 0.5, -1], [0.2, 1, 0.4], [-0.45, 0.15, 0.1], [0.9, -0.5, 0.7]]
     )
-    tensor, wavelet, times = (
-        np.outer(force, arm) + np.outer(arm, force),
-        ib.ricker(0.5, 2.0),
-        np.linspace(0.1, 4.6, 40),
-    )
+    tensor = np.outer(force, arm) + np.outer(arm, force)
+    wavelet = ib.ricker(0.5, 2.0)
+    times = np.linspace(0.1, 4.6, 40)
     sources = [ib.PointForce(place, force, wavelet), ib.MomentTensor(place, tensor, wavelet)]
     found = ib.ElasticWaves(box, ROCK, sources, receiver, times, absorbing="all", headroom=1)()[:, 0]
 

@@ -37,10 +37,8 @@ def test_a_search_stops_when_asked_and_resumes(comm, folder, method):
     posterior, options = resumable.problem(comm), {"method": method, "checkpoint": folder}
     early = ib.find_map(posterior, stop_after=2, **options)
     assert (early.iterations, early.converged) == (2, False)
-    resumed, whole_run = (
-        ib.find_map(posterior, stop_after=4, **options),
-        ib.find_map(posterior, method=method, stop_after=4),
-    )
+    resumed = ib.find_map(posterior, stop_after=4, **options)
+    whole_run = ib.find_map(posterior, method=method, stop_after=4)
     assert resumed.cost == pytest.approx(whole_run.cost, rel=1e-8)
     assert resumed.history[:3] == early.history
     assert "NOT converged" in repr(ib.laplace(posterior, start=early, stop_after=0))

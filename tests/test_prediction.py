@@ -84,10 +84,8 @@ def test_the_logarithm_of_a_lognormal_quantity_is_linear():
 
 def test_the_errors_of_draws_are_honest():
     """Over 60 seeds, the root mean square of the errors in units of their estimates has a standard error of 0.1."""
-    prior, model = (
-        ib.Gaussian(0.0, 0.09),
-        ib.CallableModel(lambda m: np.exp(m).ravel(), jacobian=lambda m: np.exp([[m]]).reshape(1, 1)),
-    )
+    prior = ib.Gaussian(0.0, 0.09)
+    model = ib.CallableModel(lambda m: np.exp(m).ravel(), jacobian=lambda m: np.exp([[m]]).reshape(1, 1))
     exact, scores = scipy.stats.lognorm(0.3), []
     for seed in range(60):
         found = ib.predict(prior, model, draws=150, seed=seed)
@@ -137,17 +135,13 @@ def test_leave_one_out_equals_conditioning(comm, correlation):
         problem.prior, problem.model, ib.GaussianNoise(problem.values, covariance=noise), weight=0.5
     )
     check = ib.check_fit(ib.laplace(posterior))
-    signal, offsets = (
-        problem.matrix @ problem.covariance @ problem.matrix.T,
-        problem.values - problem.matrix @ problem.mean,
-    )
+    signal = problem.matrix @ problem.covariance @ problem.matrix.T
+    offsets = problem.values - problem.matrix @ problem.mean
     marginal = signal + 2 * noise
     for row, rest in enumerate(~np.eye(6, dtype=bool)):
         gain = np.linalg.solve(marginal[np.ix_(rest, rest)], marginal[rest, row])
-        error, std = (
-            offsets[row] - gain @ offsets[rest],
-            np.sqrt(marginal[row, row] - gain @ marginal[rest, row]),
-        )
+        error = offsets[row] - gain @ offsets[rest]
+        std = np.sqrt(marginal[row, row] - gain @ marginal[rest, row])
         found = [
             problem.values[row] - check.held_out_mean[row],
             check.held_out_std[row],
@@ -176,19 +170,15 @@ def test_broken_sensors_are_named_and_their_neighbours_are_not(comm):
 
 def test_other_noises_have_their_own_tails():
     x, rng = np.linspace(0, 1, 40), np.random.default_rng(0)
-    line, prior = (
-        ib.CallableModel(lambda m: m[0] + m[1] * x, jacobian=lambda m: np.vander(x, 2, True)),
-        ib.Gaussian([1, 0], 4.0),
-    )
+    line = ib.CallableModel(lambda m: m[0] + m[1] * x, jacobian=lambda m: np.vander(x, 2, True))
+    prior = ib.Gaussian([1, 0], 4.0)
     values = (1 + 2 * x) * np.exp(0.02 * rng.standard_normal(40)) * np.where(np.arange(40) == 17, 3, 1)
     for noise in (ib.StudentTNoise(values, scale=0.05), ib.LogNormalNoise(values, std=0.02)):
         check = ib.check_fit(ib.laplace(ib.Posterior(prior, line, noise)))
         assert check.suspects == [17]
         assert check.held_out_mean[17] == pytest.approx(1 + 2 * x[17], abs=0.05)
-    rate, prior = (
-        ib.CallableModel(lambda m: m + 0 * x, jacobian=lambda m: np.ones((40, 1))),
-        ib.Positive(ib.Gaussian(0, 1)),
-    )
+    rate = ib.CallableModel(lambda m: m + 0 * x, jacobian=lambda m: np.ones((40, 1)))
+    prior = ib.Positive(ib.Gaussian(0, 1))
     checks = [
         ib.check_fit(ib.laplace(ib.Posterior(prior, rate, ib.PoissonNoise(rng.poisson(0.5, 40)))))
         for _ in range(20)

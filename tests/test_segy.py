@@ -81,10 +81,8 @@ def test_what_is_wrong_or_ambiguous_is_refused(written, content, message):
 
 @given(st.sampled_from([2, 3]), st.sampled_from([0, 5.4e6]), st.integers(1, 30000), st.integers(-100, 100))
 def test_what_is_written_is_read(tmp_path_factory, dim, origin, interval, delay):
-    places, path = (
-        origin + np.random.default_rng(0).uniform(0, 99, (6, dim)),
-        tmp_path_factory.mktemp("segy") / "a.sgy",
-    )
+    places = origin + np.random.default_rng(0).uniform(0, 99, (6, dim))
+    path = tmp_path_factory.mktemp("segy") / "a.sgy"
     points = ib.Points(places[2:], sources=[0, 0, 1, 1], components=[0, dim - 1, 1, 0])
     ib.write_segy(
         path, ib.Traces(VALUES, times := 1e-3 * delay + 1e-6 * interval * np.arange(3), places[:2], points)

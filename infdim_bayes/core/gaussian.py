@@ -157,10 +157,8 @@ class Prior(GaussianMeasure):
                     shifts = self.root(colour(noise)).array
                 sums += groups.summed(np.einsum("ij,ij->i", shifts, shifts))
                 if rtol is None:
-                    least, most = (
-                        comm.allreduce(sums.min(initial=np.inf), MPI.MIN),
-                        comm.allreduce(sums.max(initial=0), MPI.MAX),
-                    )
+                    least = comm.allreduce(sums.min(initial=np.inf), MPI.MIN)
+                    most = comm.allreduce(sums.max(initial=0), MPI.MAX)
                     rtol = float(np.clip(error * np.sqrt(least / most), 1e-10, error / 50))
                 report.count(part.stop, count, "draws")
         return sums / count

@@ -72,9 +72,8 @@ class Equation:
         solver: Kind = "auto",
     ) -> None:
         self._state, self._space = state, state.space
-        self._sign = fem.Constant(
-            state.space.mesh, 1.0
-        )  # set so that a negative definite operator gets Cholesky
+        # Set so that a negative definite operator gets Cholesky.
+        self._sign = fem.Constant(state.space.mesh, 1.0)
         form = self._sign * form
         if not (operators := slopes(form, state.space, [state])):
             raise InputError("the weak form does not depend on the state u")

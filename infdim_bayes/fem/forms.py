@@ -116,9 +116,8 @@ class MatrixForm(CompiledForm):
     def allocate(self) -> SparseMatrix:
         """A matrix with this form's pattern."""
         leaky = cpp.la.petsc.create_matrix(home_comm(self._rows.comm), self._pattern)
-        mat = copy.copy(
-            leaky
-        )  # the same matrix; DOLFINx's wrapper has one reference too many, and is never freed
+        # The same matrix; DOLFINx's wrapper has one reference too many, and is never freed.
+        mat = copy.copy(leaky)
         leaky.destroy()
         return SparseMatrix(mat, self._rows, self._columns)
 

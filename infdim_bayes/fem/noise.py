@@ -87,10 +87,8 @@ def _mass_roots(
     if cells.is_affine:
         masses, scales = basis.T * weights @ basis, np.sqrt(volumes)[:, :, None]
     else:
-        masses, scales = (
-            np.einsum("cq,qi,qj->cij", volumes * weights, basis, basis, optimize=True),
-            np.ones(1),
-        )
+        masses = np.einsum("cq,qi,qj->cij", volumes * weights, basis, basis, optimize=True)
+        scales = np.ones(1)
     values, vectors = np.linalg.eigh(masses)
     return vectors * np.sqrt(values.clip(0.0))[..., None, :] @ vectors.mT, scales
 

@@ -211,9 +211,8 @@ class MaternPrior(_SquaredInversePrior):
             self.arguments["smoothness"] = smoothness
         kappa, power = np.sqrt(8 * nu) / scalar_coefficient(fields, "length", length), nu / 2 + dim / 4
         theta, normal = anisotropy_coefficient(fields, anisotropy), ufl.FacetNormal(space.mesh)
-        delta = (
-            kappa ** (dim / 2) if power == 1 else 1.0
-        )  # keeps the variance level, or else the spectrum above 1
+        # Keeps the variance level, or else the spectrum above 1.
+        delta = kappa ** (dim / 2) if power == 1 else 1.0
         super().__init__(
             fields,
             diffusion=delta / kappa**2 * theta,

@@ -175,10 +175,8 @@ def design_sensors(
     before = 0.0 if shares is None else float(total(prior.space.comm, shares @ distribution.variances))
 
     g = np.zeros((times, size + 1, size + 1))
-    w, comm = (
-        None if criterion == "information" else np.zeros_like(g),
-        given.forward.groups.world_of(given.forward.comm),
-    )
+    w = None if criterion == "information" else np.zeros_like(g)
+    comm = given.forward.groups.world_of(given.forward.comm)
     with Progress(comm, "Design", progress) as report:
         for draw in range(times):
             point = given.centre + bool(draws) * given.push(

@@ -65,10 +65,8 @@ def check_fit(approximation: LaplaceApproximation, *, seed: int = 0) -> FitCheck
         wider = variances * own / precisions
         means, surprises = prediction + wider * slopes, -slopes / own / np.sqrt(1 / own + variances)
         if likelihood.tails(prediction) is not None:
-            surprises, residuals = (
-                _scores(likelihood, prediction, variances),
-                _scores(likelihood, means, wider),
-            )
+            surprises = _scores(likelihood, prediction, variances)
+            residuals = _scores(likelihood, means, wider)
     p_value = None
     if isinstance(likelihood, GaussianNoise | LogNormalNoise):
         draws = Key(seed).generator().standard_normal((spread.shape[1], REPLICATES))
@@ -78,10 +76,8 @@ def check_fit(approximation: LaplaceApproximation, *, seed: int = 0) -> FitCheck
     def column(row: int) -> Array:
         return weight * phi.fisher(np.eye(size, 1, -row))[:, 0] - factor @ factor[row]
 
-    suspects, sensors = (
-        _suspects(residuals, slopes, precisions, column),
-        getattr(posterior.model, "sensors", None),
-    )
+    suspects = _suspects(residuals, slopes, precisions, column)
+    sensors = getattr(posterior.model, "sensors", None)
     return FitCheck(
         means, stds, residuals, ndtr(-surprises), p_value, suspects, [_name(sensors, row) for row in suspects]
     )

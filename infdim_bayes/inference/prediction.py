@@ -77,10 +77,8 @@ def predict(
             found[:, part] = given.values(given.centre + given.push(noise))
             controls[:, part] = [each(each.axes.pair(noise)) for each in models]
             report.count(part.stop, draws, "draws")
-    laws, converged = (
-        [Law.of(each, with_tail=not draws) for each in models],
-        getattr(distribution, "converged", True),
-    )
+    laws = [Law.of(each, with_tail=not draws) for each in models]
+    converged = getattr(distribution, "converged", True)
     if not draws:
         return Prediction(laws, f"the {ORDERS[order]} model alone", converged)
     outputs = [

@@ -44,10 +44,8 @@ def smc(
     """
     require_posterior(posterior)
     require_method(method)
-    key, settings = (
-        Key(seed),
-        {"method": method, "seed": int(seed), "particles": whole_number("particles", particles, 8)},
-    )
+    key = Key(seed)
+    settings = {"method": method, "seed": int(seed), "particles": whole_number("particles", particles, 8)}
     settings["sweeps"] = whole_number("sweeps", sweeps, 1)
     require_same(posterior.comm, "the seed and the sizes", np.array([*settings.values()], dtype=object))
     journal = Journal(checkpoint, "particles", posterior, settings)
@@ -137,10 +135,8 @@ class Particles(Result, Empirical):
     ) -> None:
         super().__init__(Moments.none(draws.space).added(draws, weights), draws, weights)
         self.posterior, self.levels, self.settings = posterior, tuple(levels), settings
-        self.log_normalizer, self.log_normalizer_error = (
-            numbers["log_normalizer"],
-            numbers["log_normalizer_error"],
-        )
+        self.log_normalizer = numbers["log_normalizer"]
+        self.log_normalizer_error = numbers["log_normalizer_error"]
         self.log_evidence = self.log_normalizer + posterior.weight * posterior.likelihood.log_constant
         self.expected_misfit = numbers["expected_misfit"]
         self.kl = -self.log_normalizer - posterior.weight * self.expected_misfit

@@ -119,10 +119,8 @@ class Polynomial:
             noise = prior.white_noise(key, range(rank, rank + PROBES))
             noise = noise - mass(axes @ axes.pair(noise))
             rest = hessian(noise)
-            traces, leaks = (
-                rest.pair_columns(noise) / 2,
-                images.pair_columns(mass(images)).sum() - bends @ bends,
-            )
+            traces = rest.pair_columns(noise) / 2
+            leaks = images.pair_columns(mass(images)).sum() - bends @ bends
             value, error = value + traces.mean(), float(traces.std(ddof=1) / np.sqrt(PROBES))
             tail = float(rest.pair_columns(mass(rest)).mean() + leaks) / 2
         along = axes.pair(mass(slope))

@@ -80,10 +80,8 @@ def variational(
     with Progress(posterior.comm, "VI", progress) as report:
         while averaged < goal:
             gradient = _NaturalGradient.at(evaluate, gaussian, key.at(1).at(len(history)), pool)
-            pool, noise = (
-                gradient.pool,
-                gradient.noise if not averaged else noise + (gradient.noise - noise) / 4,
-            )
+            pool = gradient.pool
+            noise = gradient.noise if not averaged else noise + (gradient.noise - noise) / 4
             history.append(gradient.excesses)
             if gradient.size + gradient.noise < EXACT:
                 break

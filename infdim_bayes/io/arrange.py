@@ -35,9 +35,8 @@ class Arrays:
     links: int  # the most cells that share a facet
     layers: dict[int, list[Tagged]] = field(default_factory=dict)  # for each dimension
     names: dict[tuple[int, int], str] = field(default_factory=dict)
-    counts: Counter[tuple[int, int]] = field(
-        default_factory=Counter
-    )  # (dimension, tag) -> entities in the file
+    # (dimension, tag) -> entities in the file.
+    counts: Counter[tuple[int, int]] = field(default_factory=Counter)
     doubts: list[str] = field(default_factory=list)
 
     def outline(self) -> "Arrays":

@@ -83,10 +83,8 @@ def _traces(segy: Any, component: str | None) -> Traces:
         raise InputError("its trace headers have no coordinates of sources and receivers")
 
     intervals = header(TraceField.TRACE_SAMPLE_INTERVAL) % 2**16
-    interval, delays = (
-        segy.bin[BinField.Interval] % 2**16 or intervals.max(),
-        header(TraceField.DelayRecordingTime, TraceField.ScalarTraceHeader),
-    )
+    interval = segy.bin[BinField.Interval] % 2**16 or intervals.max()
+    delays = header(TraceField.DelayRecordingTime, TraceField.ScalarTraceHeader)
     if not interval:
         raise InputError("its headers give no sample interval")
     refuse(
@@ -124,11 +122,9 @@ def write_segy(path: FilePath, traces: Traces) -> None:
     import segyio
     from segyio import BinField, TraceField
 
-    values, times, points = (
-        finite_array("values", traces.values),
-        finite_array("times", traces.times),
-        traces.receivers,
-    )
+    values = finite_array("values", traces.values)
+    times = finite_array("times", traces.times)
+    points = traces.receivers
     if points.sources is None or points.components is None or values.shape != (len(points), len(times)):
         raise InputError(
             "values must have a row for each receiver, and the receivers need sources and components"

@@ -96,10 +96,8 @@ class _Writer:
         about, tables = {"name": name} | outline(space), {"labels": space.labels[:, None]}
         if isinstance(space, FieldSpace):
             geometry, size = space.mesh.geometry, value_size(space.functions)
-            nodes, cells = (
-                geometry.index_map(),
-                space.mesh.topology.index_map(space.mesh.topology.dim).size_local,
-            )
+            nodes = geometry.index_map()
+            cells = space.mesh.topology.index_map(space.mesh.topology.dim).size_local
             places = space.functions.tabulate_dof_coordinates()[: space.local_size // size, : geometry.dim]
             corners = geometry.dofmaps[0][:cells]
             tables["coordinates"] = places.repeat(size, axis=0)

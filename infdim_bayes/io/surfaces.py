@@ -72,9 +72,8 @@ def patches(block: Block, space: FieldSpace, cuts: list[Cut]) -> list[Patches]:
                 f"{axis} = {height if asked is None else asked:.7g}",
             )
         ]
-    is_level = (
-        np.ptp(box, axis=0)[:dim] <= 1e-10 * np.ptp(box, axis=0).max()
-    )  # a level boundary is drawn flat
+    # A level boundary is drawn flat.
+    is_level = np.ptp(box, axis=0)[:dim] <= 1e-10 * np.ptp(box, axis=0).max()
     corners = np.delete(
         table[:, pieces].reshape(-1, cells.dim + 1, table.shape[2]), np.flatnonzero(is_level), axis=2
     )

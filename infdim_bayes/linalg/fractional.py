@@ -79,10 +79,8 @@ class FractionalInverse:
         """The diagonal of `solve` M `solve`. It is fitted by terms (L + s)^-2, whose diagonals are exact."""
         spectrum, near = self._spectrum[:, None], np.arange(-1.6, 2, 0.4 if self._whole else 0.8)
         shifts = np.exp(np.append(near, np.arange(2.4, self._top + 2.5, 1.2))) - 1
-        target, density = (
-            (self._fraction(self._spectrum) / self._spectrum**self._whole) ** 2,
-            spectrum ** (self._dim / 2),
-        )
+        target = (self._fraction(self._spectrum) / self._spectrum**self._whole) ** 2
+        density = spectrum ** (self._dim / 2)
         terms = density / (spectrum + shifts) ** 2
         sizes = np.linalg.norm(terms, axis=0)
         weights = np.linalg.lstsq(terms / sizes, density[:, 0] * target, 1e-8)[0] / sizes

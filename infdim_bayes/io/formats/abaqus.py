@@ -252,10 +252,8 @@ def _placed(points: Array, rows: list[list[str]]) -> Array:
 def _content(model: _Model, placement: list[list[str]]) -> MeshFile:
     """Groups get the tags 1, 2 and so on, in the order in which their names first appear."""
     table = np.concatenate(model.nodes)
-    node_numbers, tags = (
-        table[:, 0].astype(np.int64),
-        {key: tag for tag, key in enumerate(model.spellings, 1)},
-    )
+    node_numbers = table[:, 0].astype(np.int64)
+    tags = {key: tag for tag, key in enumerate(model.spellings, 1)}
     nodes = Numbering(node_numbers)
     Numbering(np.concatenate([rows[:, 0] for _, rows in model.elements]), "element")
     blocks = [Block(shape, nodes.rows(rows[:, 1:])) for shape, rows in model.elements]

@@ -160,11 +160,9 @@ class Elements:
         self.ends, self.first_damped, self.count = ends[:-1].astype(np.int32), int(ends[-1]), len(self.dofs)
         renumbered = np.zeros(len(marks), np.int32)
         renumbered[self.dofs] = np.arange(self.count)
-        self.nodes, self.halo, self.first_ghost = (
-            renumbered[dofs],
-            renumbered[np.append(own, ghosts)],
-            len(own),
-        )
+        self.nodes = renumbered[dofs]
+        self.halo = renumbered[np.append(own, ghosts)]
+        self.first_ghost = len(own)
         self.cell_nodes = self.grouped(self.nodes, "edge")
 
     def grouped(self, array: np.ndarray, padding: Any = "constant") -> np.ndarray:

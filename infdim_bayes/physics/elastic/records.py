@@ -66,10 +66,8 @@ class Acquisition:
         for source in range(survey.count)[sources]:
             emitters = np.flatnonzero(is_emitted & (survey.emitter_sources == source))
             traces = np.flatnonzero(survey.trace_sources == source)
-            loads, held = (
-                (self._emit[emitters], self._wavelets[:, emitters].copy("C")),
-                traces[is_read[traces]],
-            )
+            loads = (self._emit[emitters], self._wavelets[:, emitters].copy("C"))
+            held = traces[is_read[traces]]
             shots.append(Shot(source, loads, self._read[survey.trace_receivers[held]], held, traces))
         return shots
 
@@ -114,10 +112,8 @@ class Records:
         """The traces of the last field."""
         data = np.zeros((len(self._acquisition.survey.trace_sources), len(self._sampler)))
         for shot in self._shots:
-            fields, records = (
-                self._fields(shot, len(coefficients)),
-                np.empty((self._steps, len(shot.traces))),
-            )
+            fields = self._fields(shot, len(coefficients))
+            records = np.empty((self._steps, len(shot.traces)))
             fields[-1].reads = shot.reads, records
             if plan:
                 self._histories[shot.source] = History(

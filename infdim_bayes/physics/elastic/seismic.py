@@ -104,9 +104,8 @@ class ElasticWaves(Model):
             raise InputError(fault)
         limit = self._limit(Operator(self.elements, material_of(*self.reference))) / headroom
         unit = 10 ** np.floor(np.log10(limit) - 1)
-        self.time_step = float(
-            f"{unit * np.floor(limit / unit):.2g}"
-        )  # two digits, so rounding errors do not change it
+        # Two digits, so rounding errors do not change it.
+        self.time_step = float(f"{unit * np.floor(limit / unit):.2g}")
         if self.times[-1] / self.time_step > MOST_STEPS:
             raise InputError(
                 f"the record needs over {MOST_STEPS:,} steps of {self.time_step:g}; is a cell tiny, or a unit wrong?"
@@ -185,11 +184,9 @@ class ElasticWaves(Model):
         Args:
             std: Of one sample: a number, or an array that broadcasts to one for each trace, with a last axis of 1.
         """
-        values, sizes, shape = (
-            finite_array("traces", traces),
-            finite_array("std", std),
-            self.acquisition.survey.shape,
-        )
+        values = finite_array("traces", traces)
+        sizes = finite_array("std", std)
+        shape = self.acquisition.survey.shape
         if values.shape != (*shape, len(self.times)):
             raise InputError(
                 f"the traces must have the shape {(*shape, len(self.times))}, not {values.shape}"
@@ -213,10 +210,8 @@ class ElasticWaves(Model):
         elements, every = self.elements, whole_number("every", every, 1)
         coefficients = self.operator(self._medium_of(parameter)).coefficients(self.time_step)
         field = Field(at_rest(elements), self.acquisition.shots(slice(source, source + 1))[0].loads)
-        sweep, function = (
-            Sweep(elements, coefficients, [field]),
-            fem.Function(elements.space, name="displacement"),
-        )
+        sweep = Sweep(elements, coefficients, [field])
+        function = fem.Function(elements.space, name="displacement")
         for step in range(every, self.steps + 1, every):
             sweep.run(range(step - every, step))
             function.x.array.reshape(-1, elements.dim)[elements.dofs] = field.state[0]
@@ -244,10 +239,8 @@ def _highest(survey: Survey, times: Array, derivative: int) -> tuple[float, str]
 
 def _scrambled(elements: Elements) -> Array:
     """A displacement with all wavelengths in it, which does not depend on the ranks."""
-    (lower, upper), x = (
-        bounding_boxes(elements.mesh)[1][:, : elements.dim],
-        np.zeros((elements.count, elements.dim)),
-    )
+    (lower, upper) = bounding_boxes(elements.mesh)[1][:, : elements.dim]
+    x = np.zeros((elements.count, elements.dim))
     x[elements.nodes] = (elements.coordinates() - lower) / (upper - lower)
     return np.sin(
         1e5 * (x @ np.sqrt([[2, 3, 5], [7, 11, 13], [17, 19, 23]])[: elements.dim, : elements.dim] + 1) ** 2

@@ -209,9 +209,8 @@ class Plan(NamedTuple):
         """All sizes are in bytes. Tapes get what the states that they need leave, and at least half."""
         if (steps + 1) * row + 2 * state <= memory:
             return Plan(steps, 2)
-        length = (
-            max(int(memory / 4 / row) - 1, 1) if row else steps
-        )  # the last tape stays, beside the one in use
+        # The last tape stays, beside the one in use.
+        length = max(int(memory / 4 / row) - 1, 1) if row else steps
         return Plan(length, int(memory / 2 / (state + row)))
 
 
@@ -238,9 +237,8 @@ class History:
         self._spans = [range(part.start, part.stop) for part in slices(steps, plan.length)]
         self._row = (elements.count - elements.first_damped, elements.dim)
         first: Snapshot = [each.state for each in fields], [np.zeros(self._row)] * len(fields)
-        advance = partial(
-            History._advance, weakref.proxy(self)
-        )  # a cycle would keep the tapes until a collection
+        # A cycle would keep the tapes until a collection.
+        advance = partial(History._advance, weakref.proxy(self))
         self._states = Trajectory(first, len(self._spans), advance, plan.slots)
         for _ in self._states.fill():
             pass

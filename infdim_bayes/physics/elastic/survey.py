@@ -24,10 +24,8 @@ class Emitter:
     """Its work on a displacement is the wavelet times `force` . u + `tensor` : grad u, at its `place`."""
 
     def __init__(self, place: ArrayLike, wavelet: Any) -> None:
-        self.place, self._given = (
-            finite_array("place", place),
-            wavelet if callable(wavelet) else _spline(wavelet),
-        )
+        self.place = finite_array("place", place)
+        self._given = wavelet if callable(wavelet) else _spline(wavelet)
         if self.place.shape not in ((2,), (3,)):
             raise InputError(
                 f"a source's place must be 2 or 3 coordinates, but has the shape {self.place.shape}"

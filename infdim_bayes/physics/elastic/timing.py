@@ -29,9 +29,8 @@ def bandwidth(wavelet: Wavelet, times: Array, derivative: int) -> float:
     start, count = min(times[0], 0.0), 2**15
     step = (times[-1] - start) / count
     shares = np.arange(int(1.5 * count)) / count
-    values = wavelet(start + step * np.arange(len(shares))) * erfc(
-        (shares - 1.2) / 0.07
-    )  # its end is not seen
+    # Its end is not seen.
+    values = wavelet(start + step * np.arange(len(shares))) * erfc((shares - 1.2) / 0.07)
     frequencies = fft.rfftfreq(4 * count, step)
     energy = np.abs(fft.rfft(values, 4 * count)) ** 2
 
@@ -39,9 +38,8 @@ def bandwidth(wavelet: Wavelet, times: Array, derivative: int) -> float:
         return float(frequencies[np.searchsorted(energy.cumsum(), (1 - neglected) * energy.sum())])
 
     own = highest(energy, NEGLECTED[0])
-    is_near = (
-        frequencies <= 4 * own
-    )  # beyond, a derivative would magnify the noise of a table or a tiny onset
+    # Beyond, a derivative would magnify the noise of a table or a tiny onset.
+    is_near = frequencies <= 4 * own
     return highest(energy * is_near * frequencies ** (2 * derivative), NEGLECTED[1]) if derivative else own
 
 

@@ -45,10 +45,8 @@ class Cell:
         slopes, ends = self.lagrange.derivative(nodes), self.lagrange([0.0, 1.0])
         self.values = order**2
         units = np.eye(self.values + 4 * order)
-        values, traces = (
-            units[: self.values].reshape(order, order, -1),
-            units[self.values :].reshape(4, order, -1),
-        )
+        values = units[: self.values].reshape(order, order, -1)
+        traces = units[self.values :].reshape(4, order, -1)
         jumps = traces - np.concatenate(
             [np.einsum("er,arl->eal", ends, values), np.einsum("ea,arl->erl", ends, values)]
         )

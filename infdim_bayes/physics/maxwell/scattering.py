@@ -62,11 +62,9 @@ class Scattering(Model):
         speed: float = speed_of_light,
         comm: MPI.Comm = MPI.COMM_WORLD,
     ) -> None:
-        self.shape, self.counts, self.frequencies = (
-            shape,
-            Counts(),
-            np.atleast_1d(finite_array("frequencies", frequencies)),
-        )
+        self.shape = shape
+        self.counts = Counts()
+        self.frequencies = np.atleast_1d(finite_array("frequencies", frequencies))
         if not isinstance(shape, StarShape):
             raise InputError(f"the shape must be a StarShape, not a {type(shape).__name__}")
         if self.frequencies.ndim != 1 or not len(self.frequencies) or self.frequencies.min() <= 0:
@@ -143,10 +141,8 @@ class Scattering(Model):
             raise InputError(
                 f"there are {len(self.each)} frequencies and {len(self.sources)} sources, counted from 0"
             )
-        places, geometry = (
-            in_the_plane("points", points),
-            forward.whole(block.array[:, 0])[: forward.geometry],
-        )
+        places = in_the_plane("points", points)
+        geometry = forward.whole(block.array[:, 0])[: forward.geometry]
         wave = Wave(self.each[frequency], geometry)
         with closing(wave.operator):
             return total_field(wave, geometry, places, source)

@@ -290,10 +290,8 @@ class Wave:
             logs, slopes = ((terms[frequency.owned] @ direction[:-3])[..., None] for terms in frequency.basis)
             r, slope = Dual(self.r, self.r * logs), Dual(self.slope, slopes)
             rows = frequency.coefficients(r[:, None], slope[:, None], Dual(self.permittivity, direction[-1]))
-            step, (sent, received) = (
-                complex(*direction[-3:-1]) + r.tangent * frequency.heading,
-                self._long_ladders,
-            )
+            step = complex(*direction[-3:-1]) + r.tangent * frequency.heading
+            (sent, received) = self._long_ladders
             ladders = [
                 Dual(each[1:-1], along(each, step, frequency.wavenumber))
                 for each in (sent, received @ weights.T)

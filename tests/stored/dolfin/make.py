@@ -4,10 +4,8 @@ import dolfin
 
 for name, mesh in (("square", dolfin.UnitSquareMesh(2, 2)), ("cube", dolfin.UnitCubeMesh(1, 2, 1))):
     dim = mesh.topology().dim()
-    facets, cells = (
-        dolfin.MeshFunction("size_t", mesh, dim - 1, 0),
-        dolfin.MeshFunction("size_t", mesh, dim, 1),
-    )
+    facets = dolfin.MeshFunction("size_t", mesh, dim - 1, 0)
+    cells = dolfin.MeshFunction("size_t", mesh, dim, 1)
     dolfin.AutoSubDomain(lambda x: x[0] < 1e-9).mark(facets, 5)
     dolfin.AutoSubDomain(lambda x: x[1] > 0.49).mark(cells, 2)
     dolfin.File(f"{name}.xml.gz") << mesh
