@@ -29,10 +29,15 @@ def flux() -> None:
             ib.sample(posterior, 1000, seed=0, start=best, keep_every=1), quantity, log=True
         )
     }
-    for name, gaussian in (("Laplace", laplace), ("variational", best)):
-        for order, draws in ((1, 0), (2, 0), (0, 200), (1, 200), (2, 200)):
-            label = f"{name}, order {order}" + f", {draws} draws" * bool(draws)
-            found[label] = ib.predict(gaussian, quantity, order=order, draws=draws, log=True)
+    options = {
+        "linear": {},
+        "quadratic": {"order": 2},
+        "quadratic, 200 draws": {"order": 2, "draws": 200},
+        "the same without the skew": {"order": 2, "draws": 200, "skew": False},
+        "linear, 200 draws": {"draws": 200},
+        "200 draws alone": {"order": 0, "draws": 200},
+    }
+    found |= {name: ib.predict(laplace, quantity, log=True, **each) for name, each in options.items()}
     formats = {
         "mean": ".4f",
         "mean_error": ".4f",

@@ -5,6 +5,7 @@ measurements of the Institut Fresnel (Belkebir and Saillard, Inverse Problems 17
 """
 
 import argparse
+import time
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,10 @@ option("--polarization", "--polarisation", help="TM or TE (default: the file's n
 option("--highest", type=float, default=np.inf, help="leave out higher frequencies, in GHz")
 option("--modes", type=int, help="the shape's highest harmonic (default: 12, and 48 for the kite)")
 option("--draws", type=int, help="in each of 4 chains; 0 stops at Laplace (default: 600, and 0 for the kite)")
+option("--minutes", type=float, default=15, help="after which the chains take no more draws")
 option("--one-sided", action="store_true", help="light the kite from the right only")
 args, world = parser.parse_args(), MPI.COMM_WORLD
+deadline = time.monotonic() + 60 * args.minutes
 comm = ib.groups(world.size)  # each rank takes whole frequencies, and later whole chains
 shape, others = ib.StarShape(0.018, modes=args.modes or (12 if args.data else 48), reach=0.06), {}
 
@@ -87,7 +90,9 @@ draws = result.sample(400, seed=0)
 if count := (600 * bool(args.data) if args.draws is None else args.draws):
     verdict = ib.assess(result, result.posterior, seed=0, particles=16, draws=100, searches=0)
     numbers |= {"laplace_gap": verdict.gap, "laplace_gap_error": verdict.gap_error}
-    result = ib.sample(result.posterior, count, seed=0, start=result, searches=0)
+    result = ib.sample(result.posterior, min(count, 50), seed=0, start=result, searches=0)
+    while (left := count - result.summary()["draws"]) and world.bcast(time.monotonic() < deadline):
+        result = result.extend(min(left, 50), progress=False)
     draws = result.draws
 else:  # J against Laplace's own value of its minimum, for a few forward solves
     numbers["rough_laplace_gap"] = (

@@ -3,6 +3,7 @@
 import linear
 import numpy as np
 import pytest
+import scipy.special
 import scipy.stats
 from helpers import nodes
 from mpi4py import MPI
@@ -100,13 +101,27 @@ def test_the_errors_of_draws_are_honest():
     assert_allclose(np.sqrt(np.mean(np.square(scores), axis=0)), 1.05, atol=0.35)
 
 
+def test_the_skew_of_a_gamma_posterior():
+    """With a flat prior, the log rate of a count n has the mean digamma(n), which is 1 / (2 n) below its mode."""
+    rate, prior = (
+        ib.CallableModel(lambda m: np.exp(m), jacobian=lambda m: np.exp(m)[None]),
+        ib.Gaussian([3.0], 1e4),
+    )
+    approximation = ib.laplace(ib.Posterior(prior, rate, ib.PoissonNoise([20])), rtol=1e-10)
+    found = ib.predict(approximation, ib.CallableModel(np.ravel), order=2)
+    assert_allclose([found.mean[0], found.skew_shift[0]], [scipy.special.digamma(20), -1 / 40], atol=3e-4)
+    assert found.probability(above=found.quantile(0.3)) == pytest.approx(0.7, abs=1e-3)
+
+
 def test_the_control_variate_on_darcy():
     posterior = darcy2d(MPI.COMM_SELF, 8)
     approximation, flux = ib.laplace(posterior), bottom_flux(posterior)
     before = flux.counts.solves
     ib.predict(approximation, flux, log=True)
     assert flux.counts.solves - before == 2
-    found, plain = (ib.predict(approximation, flux, log=True, order=order, draws=64) for order in (2, 0))
+    found, plain = (
+        ib.predict(approximation, flux, log=True, order=order, draws=64, skew=False) for order in (2, 0)
+    )
     assert found.variance_reduction[0] > 10
     assert abs(found.mean - plain.mean) < 3 * plain.mean_error
 

@@ -15,9 +15,10 @@ from ..linalg.random import Key
 from ..progress import Progress
 from .divergence import gaussian_of
 from .estimates import Law, Sampled, independent_error
+from .laplace import LaplaceApproximation
 from .mcmc import Chains
 from .results import Numbers
-from .taylor import Polynomial, Quantity
+from .taylor import Polynomial, Quantity, skew_shift
 
 ORDERS = ("constant", "linear", "quadratic")
 DRAWS = 200
@@ -33,6 +34,7 @@ def predict(
     seed: int = 0,
     log: bool = False,
     rank: int = 48,
+    skew: bool = True,
     progress: bool = True,
 ) -> "Prediction":
     """The distribution of each output of a model, under a prior, an approximation, chains or particles.
@@ -44,6 +46,7 @@ def predict(
         draws: With so many solves, the Taylor model's error is corrected, and there are standard errors. By default
             none, unless the parameter has a transform.
         log: Predict the outputs' logarithms.
+        skew: At order 2, for a Laplace approximation, add the shift that the posterior's own skew gives.
     """
     if draws is None:
         draws = DRAWS if getattr(distribution, "transform", None) or not order else 0
@@ -77,15 +80,23 @@ def predict(
             found[:, part] = given.values(given.centre + given.push(noise))
             controls[:, part] = [each(each.axes.pair(noise)) for each in models]
             report.count(part.stop, draws, "draws")
-    laws = [Law.of(each, with_tail=not draws) for each in models]
-    converged = getattr(distribution, "converged", True)
-    if not draws:
-        return Prediction(laws, f"the {ORDERS[order]} model alone", converged)
-    outputs = [
-        Sampled(*each, np.ones(draws) / draws, independent_error)
-        for each in zip(found, controls, laws, strict=True)
-    ]
-    return Prediction(outputs, f"{draws} draws" + f", and the {ORDERS[order]} model" * bool(order), converged)
+        name = f"the {ORDERS[order]} model"
+        outputs: list[Any] = [Law.of(each, with_tail=not draws) for each in models]
+        if draws:
+            columns = zip(found, controls, outputs, strict=True)
+            outputs = [Sampled(*each, np.ones(draws) / draws, independent_error) for each in columns]
+        method = f"{draws} draws" + f", and {name}" * bool(order) if draws else name
+        shifts, converged = np.zeros((size, 2)), getattr(distribution, "converged", True)
+        is_at_mode = (
+            isinstance(distribution, LaplaceApproximation) and converged and not distribution.left_out
+        )
+        if skew and order == 2 and is_at_mode:
+            method += ", with the posterior's skew"
+            shifts[:] = [
+                skew_shift(distribution.posterior, given.gaussian, slopes[row], key.at(2))
+                for row in range(size)
+            ]
+    return Prediction(outputs, method, converged, shifts)
 
 
 def _from_kept_draws(result: Any, quantity: Model, log: bool) -> "Prediction":
@@ -107,7 +118,9 @@ def _from_kept_draws(result: Any, quantity: Model, log: bool) -> "Prediction":
         return float(np.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)))
 
     outputs = [Sampled(each, 0 * each, Law(0.0, 0.0), weights, error) for each in found]
-    return Prediction(outputs, f"{len(weights)} draws of the posterior", result.converged)
+    return Prediction(
+        outputs, f"{len(weights)} draws of the posterior", result.converged, np.zeros((len(found), 2))
+    )
 
 
 class Prediction(Numbers):
@@ -115,22 +128,24 @@ class Prediction(Numbers):
 
     title = "Prediction"
 
-    def __init__(self, outputs: Sequence[Law | Sampled], method: str, converged: bool) -> None:
+    def __init__(self, outputs: Sequence[Law | Sampled], method: str, converged: bool, shifts: Array) -> None:
         self._outputs, self.method, self.converged = outputs, method, converged
         self.mean, self.std, self.mean_error, self.std_error, self.variance_reduction = (
             np.array([getattr(each, name) for each in outputs])
             for name in ("mean", "std", "mean_error", "std_error", "variance_reduction")
         )
+        self.skew_shift = shifts[:, 0]
+        self.mean, self.mean_error = self.mean + self.skew_shift, np.hypot(self.mean_error, shifts[:, 1])
 
     def quantile(self, probability: float) -> Array:
         if positive_number("probability", probability) >= 1:
             raise InputError(f"probability must be below 1, not {probability!r}")
-        return np.array([each.quantile(probability) for each in self._outputs])
+        return np.array([each.quantile(probability) for each in self._outputs]) + self.skew_shift
 
     def _probabilities(self, above: ArrayLike) -> Array:
         if (levels := finite_array("above", above)).shape not in ((), self.mean.shape):
             raise InputError(f"above must be a number, or one for each of the {len(self.mean)} outputs")
-        pairs = zip(self._outputs, np.broadcast_to(levels, self.mean.shape), strict=True)
+        pairs = zip(self._outputs, levels - self.skew_shift, strict=True)
         return np.array([each.probability(level) for each, level in pairs])
 
     def probability(self, *, above: ArrayLike) -> Array:

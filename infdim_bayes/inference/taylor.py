@@ -8,12 +8,15 @@ import numpy as np
 from ..core.grouping import shared_out
 from ..core.low_rank import LowRank
 from ..core.model import Linearization, Model
+from ..core.posterior import Posterior
 from ..errors import Array, InputError, SolveError
 from ..linalg.blocks import Block, slices
 from ..linalg.random import Key
 from ..linalg.spectrum import principal_axes, shared_eigh
 
 PROBES = 16
+SKEW_STEP = 0.02
+"""In standard deviations."""
 
 
 class Quantity:
@@ -136,3 +139,23 @@ class Polynomial:
     def __call__(self, x: Array) -> Array:
         """x is by axis and draw."""
         return self.constant + self.slopes @ x + self.bends @ (x**2 - 1) / 2
+
+
+def skew_shift(posterior: Posterior, gaussian: LowRank, slope: Block, key: Key) -> tuple[float, float]:
+    """What the posterior's skew about its mode adds to the mean of a linear term, with its standard error.
+
+    To second order it is minus half the trace of C times the change of the cost's Hessian along C times the gradient.
+    The trace is exact on the Gaussian's eigenvectors, and is estimated beyond them.
+    """
+    prior, vectors = posterior.prior, gaussian.vectors
+    if not (length := prior.norm(slope)):
+        return 0.0, 0.0
+    noise, step = prior.white_noise(key, range(PROBES)), gaussian.power(slope, -0.5) * (SKEW_STEP / length)
+    probes = noise - prior.mass(vectors @ vectors.pair(noise))
+    duals, sides = Block.join([prior.mass(vectors) * (1 + gaussian.values) ** -0.5, probes]), []
+    for point in (gaussian.mean + step, gaussian.mean - step):
+        with posterior.at(point) as here:
+            parts = (duals[part] for part in slices(duals.width))
+            sides.append(np.concatenate([here.curvature(each, "full").pair_columns(each) for each in parts]))
+    known, rest = np.split((sides[1] - sides[0]) * length / (4 * SKEW_STEP), [vectors.width])
+    return float(known.sum() + rest.mean()), float(rest.std(ddof=1) / np.sqrt(PROBES))
