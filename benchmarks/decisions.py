@@ -16,6 +16,7 @@ import infdim_bayes as ib
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("studies", nargs="+", choices=["flux", "settings"])
+parser.add_argument("--degree", type=int, default=2, help="of the field whose settings are learned")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 TRUTH, GUESS = {"std": 0.7, "length": 0.4, "noise": 0.005}, {"std": 2.0, "length": 0.15, "noise": 0.02}
 
@@ -57,7 +58,10 @@ def learned(seed: int, cells: int, guess: Any = GUESS) -> ib.Learned:
     """From 150 heads. The truth is a draw on a mesh of 128 by 128 squares, with quadratic heads."""
     rng = np.random.default_rng(seed)
     sensors = ib.Points(rng.uniform(0.05, 0.95, (150, 2)))
-    fine, model = (darcy_model(mesh.create_unit_square(MPI.COMM_SELF, n, n), sensors) for n in (128, cells))
+    fine, model = (
+        darcy_model(mesh.create_unit_square(MPI.COMM_SELF, n, n), sensors, field_degree=args.degree)
+        for n in (128, cells)
+    )
     truth = ib.MaternPrior(fine.space.functions, std=TRUTH["std"], length=TRUTH["length"]).sample(
         1, seed=seed
     )[0]
@@ -75,7 +79,7 @@ def settings() -> None:
     covered = [
         [low < TRUTH[name] < high for name, (low, high) in each.intervals().items()] for each in results
     ]
-    finer = [learned(seed, 64, results[seed // world.size]) for seed in range(world.rank, 4, world.size)]
+    finer = [learned(seed, 64, results[seed // world.size]) for seed in range(world.rank, 6, world.size)]
     moves = [
         [each.values[name] / old.values[name] - 1 for name in TRUTH]
         for each, old in zip(finer, results, strict=False)
@@ -85,7 +89,7 @@ def settings() -> None:
     rows = {
         "intervals that cover the truth, of 20": covered.sum(axis=0),
         "median standard error": [f"{each:.0%}" for each in np.median(errors, axis=0)],
-        "largest move from n = 32 to 64, in 4 sets": [f"{each:.1%}" for each in np.abs(moves).max(axis=0)],
+        "largest move from n = 32 to 64, in 6 sets": [f"{each:.1%}" for each in np.abs(moves).max(axis=0)],
     }
     if world.rank == 0:
         print_table(

@@ -37,9 +37,15 @@ def bottom_to_top(space: fem.FunctionSpace) -> list[fem.DirichletBC]:
 
 
 def darcy_model(
-    domain: mesh.Mesh, sensors: Any, *, form: Callable = darcy_form, degree: int = 2, **options: Any
+    domain: mesh.Mesh,
+    sensors: Any,
+    *,
+    form: Callable = darcy_form,
+    degree: int = 2,
+    field_degree: int = 1,
+    **options: Any,
 ) -> ib.SteadyPDE:
-    state, parameter = (fem.functionspace(domain, ("Lagrange", k)) for k in (degree, 1))
+    state, parameter = (fem.functionspace(domain, ("Lagrange", k)) for k in (degree, field_degree))
     options = {"quadrature_degree": 4, "bcs": bottom_to_top(state)} | options
     return ib.SteadyPDE(form, state=state, parameter=parameter, observe=sensors, **options)
 

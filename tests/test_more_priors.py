@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import infdim_bayes as ib
 
 
-@pytest.mark.parametrize(("smoothness", "cells"), [(0.5, 128), (1.3, 64), (2, 64)])
+@pytest.mark.parametrize(("smoothness", "cells"), [(0.5, 64), (1.3, 32), (2, 32)])
 def test_the_covariance_follows_the_formula(smoothness, cells):
     assert more_priors.covariance_error(MPI.COMM_SELF, smoothness, cells) < 0.03
 

@@ -18,8 +18,6 @@ from .results import Numbers
 
 RANGE = 1000.0
 """Each setting is sought within this factor of its first guess."""
-STRIDES = np.append(0, 0.05 * 1.6 ** np.arange(13))
-"""Of the logarithm of a setting that is scanned."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -30,13 +28,9 @@ class Learned(Numbers):
     values: dict[str, float]
     covariance: Array
     approximation: LaplaceApproximation
-    scans: dict[str, list[Array]]  # for each that is undetermined, the loss's rises at steps down and up
+    undetermined: list[str]  # their best value is at a limit, or the data do not bound them on both sides
+    profiles: list[list[Array]]  # for each setting, down and up: distances in its logarithm, and their scores
     evaluations: int
-
-    @property
-    def undetermined(self) -> list[str]:
-        """The settings whose best value is at a limit, or which the data do not bound on both sides."""
-        return list(self.scans)
 
     @property
     def posterior(self) -> Posterior:
@@ -55,14 +49,13 @@ class Learned(Numbers):
     def intervals(self, probability: float = 0.95) -> dict[str, tuple[float, float]]:
         if positive_number("probability", probability) >= 1:
             raise InputError(f"probability must be below 1, not {probability!r}")
-        score, intervals = ndtri(0.5 + probability / 2), {}
-        for (name, value), error in zip(self.values.items(), self.errors.values(), strict=True):
-            reach = [score * error] * 2
-            for side, rises in enumerate(self.scans.get(name, [])):
-                if rises[-1] > score**2 / 2:
-                    reach[side] = np.interp(score**2 / 2, np.maximum.accumulate(rises), STRIDES[: len(rises)])
-            intervals[name] = (value * float(np.exp(-reach[0])), value * float(np.exp(reach[1])))
-        return intervals
+        score = ndtri(0.5 + probability / 2)
+        reaches = [
+            [np.interp(score, scores, distances, right=np.inf) for distances, scores in each]
+            for each in self.profiles
+        ]
+        pairs = zip(self.values.items(), np.exp(reaches).tolist(), strict=True)
+        return {name: (value / down, value * up) for (name, value), (down, up) in pairs}
 
     def summary(self) -> dict[str, Any]:
         numbers: dict[str, Any] = {}
@@ -127,21 +120,24 @@ def learn(
         covariance = axes / np.maximum(values, 1e-4) @ axes.T
         is_vague = (covariance.diagonal() > np.log(RANGE) ** 2 / 4) & ~is_open  # with others, not alone
         is_open |= np.abs(point - first) > np.log(RANGE) - 0.1
-        scans = {
-            name: [
-                _scan(search.loss, point, sign * unit) if is_open[index] else np.zeros(1) for sign in (-1, 1)
-            ]
-            for index, (name, unit) in enumerate(zip(guess, np.eye(len(point)), strict=True))
-            if is_open[index] or is_vague[index]
-        }
-    return Learned(search.named(point), covariance, best, scans, len(search.losses))
+        stds, profiles = np.sqrt(covariance.diagonal()), []
+        for index, unit in enumerate(np.eye(len(point))):
+            ridge = unit if is_open[index] else np.where(is_open, 0, covariance[index]) / stds[index] ** 2
+            first_step = 0.05 if is_open[index] else min(1.7 * stds[index], 1.0)
+            profiles.append([_profile(search.loss, point, sign * ridge, first_step) for sign in (-1, 1)])
+    undetermined = [name for name, each in zip(guess, is_open | is_vague, strict=True) if each]
+    return Learned(search.named(point), covariance, best, undetermined, profiles, len(search.losses))
 
 
-def _scan(loss: Callable[[Array], float], point: Array, direction: Array) -> Array:
-    rises = [0.0]
-    while rises[-1] < 6 and len(rises) < len(STRIDES):
-        rises.append(min(loss(point + STRIDES[len(rises)] * direction) - loss(point), 1e6))
-    return np.array(rises)
+def _profile(loss: Callable[[Array], float], point: Array, direction: Array, step: float) -> Array:
+    """Distances, and at each the root of twice the loss's rise. Beyond a score of 2, it is taken to go on straight."""
+    table = [(0.0, 0.0)]
+    while table[-1][1] < 2 and step < 2 * np.log(RANGE):
+        rise = np.clip(loss(point + step * direction) - loss(point), 0, 1e8)
+        table.append((step, max(np.sqrt(2 * rise), table[-1][1] + 1e-9)))
+        step *= 1.6
+    before, last = np.array(table[-2:])
+    return np.transpose(table + [last + 1e3 * (last - before)] * bool(last[1] >= 2))
 
 
 class _Search:
