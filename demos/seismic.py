@@ -56,8 +56,8 @@ truth, start = (
 )
 wavelet, times = ib.ricker(args.frequency), np.arange(0, duration, 0.016)
 sources = [ib.PointForce([place, -20], [0, -1], wavelet) for place in np.linspace(100, width - 100, 16)]
+# Receivers within 200 m of a source are left out: their traces would depend on the mesh.
 shot, place = np.nonzero(np.abs(np.subtract.outer([each.place[0] for each in sources], x[1::2])) > 200)
-# Those nearer would see the mesh's size.
 receivers = ib.Points(np.outer(x[1::2][place], [1, 0]), sources=shot)
 survey = {
     "sources": sources,

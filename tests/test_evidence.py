@@ -73,6 +73,16 @@ def test_a_setting_at_a_limit_keeps_its_other_bound():
     )
 
 
+def test_a_failed_solve_is_no_bound():
+    def fragile(noise):
+        if noise < 0.09:
+            raise ib.SolveError("too precise")
+        return build(1, 0.1, noise)
+
+    low, high = ib.learn(fragile, {"noise": 0.3}).intervals()["noise"]
+    assert (low, high) == (0, pytest.approx(0.13, abs=0.03))
+
+
 @pytest.mark.split
 def test_ranks_learn_the_same(comm):
     def learned(comm):

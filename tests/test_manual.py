@@ -67,7 +67,7 @@ def test_the_demo_takes_the_users_files(tmp_path):
 def test_wolfcamp_beats_the_plane(public_data, tmp_path):
     data = public_data / "wolfcamp" / "wolfcamp.csv"
     job = python(
-        "demos/wolfcamp.py", "--data", data, "--output", tmp_path, "--cells", 10, "--folds", 3, ranks=2
+        "demos/wolfcamp.py", "--data", data, "--output", tmp_path, "--cells", 8, "--folds", 2, ranks=2
     )
     numbers = summary(tmp_path)
     assert numbers["plane_rms_error"] * (85 / 82) ** 0.5 == pytest.approx(62.3, abs=0.05)

@@ -75,7 +75,7 @@ def learn(
 ) -> Learned:
     """Maximise Laplace's `log_evidence` over positive settings, such as the prior's std and length and the noise.
 
-    It takes some 20 Laplace approximations for each setting, and starts each from the best so far.
+    It takes some 25 Laplace approximations for each setting, and starts each from the best so far.
 
     Args:
         build: Takes the settings by name, and gives the `Posterior`.
@@ -107,7 +107,8 @@ def learn(
 
         def loss(logs: Array) -> float:
             value = min(search.loss(logs), worst + 100 + abs(worst - search.least))
-            report.update(0.0, f"{len(search.losses)} tried, log evidence {search.best.log_evidence:.6g}")
+            if report.is_bar or not len(search.losses) % 10:
+                report.update(0.0, f"{len(search.losses)} tried, log evidence {search.best.log_evidence:.6g}")
             return float(np.arcsinh((value - search.floor) / 30))  # far from the top, it falls exponentially
 
         for radius in (0.2,) if is_warm else (0.7, 0.2):
@@ -124,16 +125,18 @@ def learn(
         for index, unit in enumerate(np.eye(len(point))):
             ridge = unit if is_open[index] else np.where(is_open, 0, covariance[index]) / stds[index] ** 2
             first_step = 0.05 if is_open[index] else min(1.7 * stds[index], 1.0)
-            profiles.append([_profile(search.loss, point, sign * ridge, first_step) for sign in (-1, 1)])
+            profiles.append([_profile(search, point, sign * ridge, first_step) for sign in (-1, 1)])
     undetermined = [name for name, each in zip(guess, is_open | is_vague, strict=True) if each]
     return Learned(search.named(point), covariance, best, undetermined, profiles, len(search.losses))
 
 
-def _profile(loss: Callable[[Array], float], point: Array, direction: Array, step: float) -> Array:
+def _profile(search: "_Search", point: Array, direction: Array, step: float) -> Array:
     """Distances, and at each the root of twice the loss's rise. Beyond a score of 2, it is taken to go on straight."""
     table = [(0.0, 0.0)]
     while table[-1][1] < 2 and step < 2 * np.log(RANGE):
-        rise = np.clip(loss(point + step * direction) - loss(point), 0, 1e8)
+        rise = np.clip(search.loss(there := point + step * direction) - search.loss(point), 0, 1e8)
+        if there.tobytes() in search.failed:  # that is no evidence against those settings
+            return np.transpose(table)
         table.append((step, max(np.sqrt(2 * rise), table[-1][1] + 1e-9)))
         step *= 1.6
     before, last = np.array(table[-2:])
@@ -156,6 +159,7 @@ class _Search:
         self.least: float = np.inf
         self.floor = 0.0
         self.losses: dict[bytes, float] = {}
+        self.failed: set[bytes] = set()
 
     def named(self, logs: Array) -> dict[str, float]:
         return dict(zip(self._names, np.exp(logs).tolist(), strict=True))
@@ -176,9 +180,11 @@ class _Search:
             require_posterior(posterior := self._build(**values))
             options = {"max_iterations": 60} if self.losses and not self._options else self._options
             fit = laplace(posterior, start=self.best, progress=False, **options)
-        except (SolveError, InputError):  # such as a value that a prior does not take
+        except (SolveError, InputError) as error:  # the second, for a value that a prior does not take
             if not self.losses:
                 raise
+            if isinstance(error, SolveError):
+                self.failed.add(logs.tobytes())
             return np.inf
         _require_whole(fit, "the approximation")
         if (
