@@ -58,6 +58,7 @@ if comm.rank == 0:
     for number, place in enumerate(places[design.chosen], 1):
         left.annotate(str(number), place, (4, 4), textcoords="offset points")
     left.set(aspect="equal", title="The chosen sensors, the most useful first", xlabel="x", ylabel="y")
+    left.margins(0.08)
     right.plot(design.values, "o-", label="chosen")
     right.plot(np.full(100, 20), random, "_", color="0.5", label="100 random layouts")
     right.plot(20, numbers["grid_information_gain"], "rs", label="a regular grid")

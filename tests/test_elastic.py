@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
 from infdim_bayes.physics.elastic.stepping import History, Stiffness
+from meshes import from_arrays
 
 ROCK = ib.Medium(vp=2.0, vs=1.0, density=1.5)
 WAVELET, TIMES = ib.ricker(0.6), np.linspace(0.1, 5, 25)
@@ -115,6 +116,21 @@ def test_traces_do_not_depend_on_the_step_and_velocities_are_their_rates():
     assert_allclose(traces(TIMES, headroom=1), traces(TIMES, headroom=4), atol=1e-6)
     rates = (traces(TIMES + 1e-3) - traces(TIMES - 1e-3)) / 2e-3
     assert_allclose(traces(TIMES, quantity="velocity"), rates, atol=1e-4)
+
+
+def test_traces_depend_on_neither_the_order_of_corners_nor_the_origin(comm):
+    points = np.indices((6, 5)).reshape(2, -1).T * [0.6, 0.5]
+    cells = np.arange(30).reshape(6, 5)[:-1, :-1].reshape(-1, 1) + np.array([0, 5, 1, 6])
+    orders = np.array([[0, 1, 2, 3], [1, 3, 0, 2], [3, 2, 1, 0], [1, 0, 3, 2]])
+
+    def traces(cells, origin):
+        domain = from_arrays(comm, "quadrilateral", points + origin, cells)
+        force = ib.PointForce(origin + np.array([0.5, 1.4]), [0.3, 1], WAVELET)
+        return ib.ElasticWaves(domain, ROCK, force, origin + np.array(PLACES), TIMES)()
+
+    exact = traces(cells, np.zeros(2))
+    turned = traces(np.take_along_axis(cells, np.tile(orders, (5, 1)), 1), np.array([5e5, 5.4e6]))
+    assert_allclose(turned, exact, atol=1e-6 * np.abs(exact).max())
 
 
 def test_the_sides_absorb_and_a_sponge_does_better():

@@ -12,6 +12,8 @@ from mpi4py import MPI
 from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
+from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.linalg.fractional import FractionalInverse
 
 
 @pytest.mark.parametrize(("smoothness", "cells"), [(0.5, 64), (1.3, 32), (2, 32)])
@@ -20,7 +22,7 @@ def test_the_covariance_follows_the_formula(smoothness, cells):
 
 
 @pytest.mark.split
-@pytest.mark.parametrize(("dim", "smoothness"), [(1, 0.2), (2, 0.5), (2, 1.3), (2, 3), (3, 4)])
+@pytest.mark.parametrize(("dim", "smoothness"), [(1, 0.2), (2, 0.5), (2, 1.01), (2, 1.3), (2, 3), (3, 4)])
 def test_the_std_holds_at_every_node_and_fields_can_be_whitened(comm, dim, smoothness):
     make = [mesh.create_unit_interval, mesh.create_unit_square, mesh.create_unit_cube][dim - 1]
     space = fem.functionspace(make(comm, *[[60, 7, 3][dim - 1]] * dim), ("Lagrange", 1))
@@ -29,6 +31,18 @@ def test_the_std_holds_at_every_node_and_fields_can_be_whitened(comm, dim, smoot
     assert_allclose(ib.predict(prior, readings).std, 2, 2e-3)
     field = prior.sample(1, seed=0).block
     assert_allclose(prior.shift(prior.whiten(field)).array, field.array, atol=1e-4)
+
+
+@pytest.mark.parametrize("power", [0.3, 0.75, 0.98, 1.001, 1.02, 1.15, 1.5, 2])
+def test_the_power_of_every_eigenvalue(power):
+    line = fem.functionspace(mesh.create_unit_interval(MPI.COMM_SELF, 100), ("Lagrange", 1))
+    prior = ib.EllipticPrior(line, gamma=0.1, delta=1)
+    values, vectors = scipy.linalg.eigh(
+        *(each.multiply(np.eye(101)) for each in (prior._stiffness, prior._mass))
+    )
+    loads = prior._mass @ Block(prior.space, vectors)
+    images = FractionalInverse(prior._solver, prior._mass, power, 1).solve(loads)
+    assert_allclose(np.sum(loads.array * images.array, axis=0), values**-power, 3e-4)
 
 
 def test_draws_do_not_depend_on_the_ranks(comm):
