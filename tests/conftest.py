@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,11 @@ WORLD = MPI.COMM_WORLD
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
 settings.load_profile("quick")
 os.environ["INFDIM_BAYES_PROGRESS"] = "off"
+
+if WORLD.rank:  # Ranks that shared a root would race to remove its old folders, as they end together.
+    temporary_root = Path(tempfile.gettempdir()) / f"pytest-{os.getuid()}-rank-{WORLD.rank}"
+    temporary_root.mkdir(mode=0o700, exist_ok=True)
+    os.environ["PYTEST_DEBUG_TEMPROOT"] = str(temporary_root)
 
 
 def pytest_addoption(parser):
