@@ -34,8 +34,7 @@ domain = ib.read_mesh(args.mesh)
 data = ib.read_observations(args.observations, std=args.noise)
 V = fem.functionspace(domain.mesh, ("Lagrange", 2))
 Q = fem.functionspace(domain.mesh, ("Lagrange", 1))
-bank = args.river or ("river" if "river" in domain.physical_groups else 1)
-river = domain.dirichlet(V, 0.0, on=bank)
+river = domain.dirichlet(V, 0.0, on=args.river or ("river" if "river" in domain.physical_groups else 1))
 recharge = fem.Constant(domain.mesh, np.float64(args.recharge))
 
 

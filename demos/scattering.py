@@ -86,7 +86,6 @@ if args.data:  # The residual gives the size of the errors. Those of one source 
 fits = {each: ib.laplace(posterior(roughness=each), start=result) for each in (0.1, 0.2, 0.4, 0.8)}
 roughness, result = max(fits.items(), key=lambda fit: fit[1].log_evidence)
 numbers: dict[str, Any] = {"steps_of_each_stage": steps, "roughness": roughness, "permittivity": None}
-draws = result.sample(400, seed=0)
 if count := (600 * bool(args.data) if args.draws is None else args.draws):
     verdict = ib.assess(result, result.posterior, seed=0, particles=16, draws=100, searches=0)
     numbers |= {"laplace_gap": verdict.gap, "laplace_gap_error": verdict.gap_error}
@@ -98,6 +97,7 @@ else:  # J against Laplace's own value of its minimum, for a few forward solves
     numbers["rough_laplace_gap"] = (
         ib.objective(result, result.posterior, seed=0, draws=16).objective + result.log_normalizer
     )
+    draws = result.sample(400, seed=0)
 
 numbers |= shape.summary(draws)
 misses = (values - model(fits[roughness].map.point))[is_measured]

@@ -35,6 +35,11 @@ def positive_number(name: str, value: Any) -> float:
     return float(number)
 
 
+def require_probability(probability: Any) -> None:
+    if positive_number("probability", probability) >= 1:
+        raise InputError(f"probability must be below 1, not {probability!r}")
+
+
 def whole_number(name: str, value: Any, least: int = 0) -> int:
     """`value` as an int, if it is an integer of at least `least`."""
     if not isinstance(value, Integral) or int(value) < least:

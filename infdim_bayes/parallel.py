@@ -53,6 +53,11 @@ def everywhere(comm: MPI.Comm, holds: Any) -> bool:
     return bool(holds) if comm.size == 1 else not total(comm, not holds)
 
 
+def own_share(comm: MPI.Comm, size: int) -> slice:
+    """This rank's share of so many items."""
+    return slice(size * comm.rank // comm.size, size * (comm.rank + 1) // comm.size)
+
+
 def global_numbers(comm: MPI.Comm, count: int) -> np.ndarray:
     """The places of this rank's `count` items, when those of all ranks are listed in rank order."""
     return sum(comm.allgather(count)[: comm.rank]) + np.arange(count)

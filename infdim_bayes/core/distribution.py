@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import Array, InputError, positive_number
+from ..errors import Array, InputError, require_probability
 from ..linalg.blocks import Block, Space
 
 
@@ -60,8 +60,7 @@ class Distribution(ABC):
 
     def quantile(self, probability: float) -> Any:
         """The pointwise value that the parameter is below with this probability."""
-        if positive_number("probability", probability) >= 1:
-            raise InputError(f"probability must be below 1, not {probability!r}")
+        require_probability(probability)
         return self.space.wrap(self._quantile(probability), "quantile")
 
 

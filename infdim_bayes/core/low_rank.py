@@ -13,7 +13,7 @@ import numpy as np
 from ..errors import Array
 from ..linalg.blocks import Block, slices
 from ..linalg.random import Key
-from ..linalg.spectrum import principal_axes, shared_eigh
+from ..linalg.spectrum import axes_beyond, shared_eigh
 from ..parallel import global_numbers
 from .gaussian import GaussianMeasure, Prior
 
@@ -95,9 +95,7 @@ class LowRank:
         mass, mean = self.prior.mass, self.mean + self.power(shift, -0.5)
         if not axes.width:
             return LowRank(self.prior, mean, self.values, self.vectors)
-        fresh = axes
-        for floor in (1e-10, 0.25):  # the second pass removes what rounding left of the first
-            fresh, _ = principal_axes(fresh - self.vectors @ self.vectors.pair(mass(fresh)), mass, floor)
+        fresh = axes_beyond(axes, self.vectors, mass, 1e-10)
         basis = Block.join([self.vectors, fresh])
         roots = np.sqrt(1 + np.concatenate([self.values, np.zeros(fresh.width)]))
         along = basis.pair(mass(axes))

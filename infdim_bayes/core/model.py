@@ -46,6 +46,11 @@ class Forward(ABC):
     has_cheap_hessian = True  # False where its products cost far more than Gauss-Newton's
     has_dear_products = False  # True where a product with J' J costs as much as a gradient at a new point
 
+    @property
+    def world(self) -> MPI.Comm:
+        """The ranks of all groups."""
+        return self.groups.world_of(self.comm)
+
     @abstractmethod
     def at(self, parameter: Block, near: "Linearization | None" = None) -> "Linearization":
         """Evaluate at one primal vector, or raise `SolveError`.

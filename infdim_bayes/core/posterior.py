@@ -60,7 +60,7 @@ class Posterior:
     @property
     def comm(self) -> MPI.Comm:
         """The ranks that work on this posterior together, in all groups."""
-        return self.forward.groups.world_of(self.forward.comm)
+        return self.forward.world
 
     def at(self, whitened: Block, near: "Evaluation | None" = None) -> "Evaluation":
         """Solve the model at the whitened coordinate z, or raise `SolveError`."""

@@ -87,7 +87,10 @@ class Steps(Transform):
     def derivatives(self, x: Array) -> tuple[Array, Array]:
         first = self._sum(x, lambda t: np.hypot(1, t) ** -3) / self._width
         second = self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5) / self._width**2
-        return (self(x) * first, self(x) * (second + first**2)) if self._is_log else (first, second)
+        if not self._is_log:
+            return first, second
+        m = self(x)
+        return m * first, m * (second + first**2)
 
     def inverse(self, m: Array) -> Array:
         """By bisection. A material's own value gives a place well within that material."""

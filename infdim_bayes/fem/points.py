@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import Array, InputError
 from ..linalg.blocks import Block
 from ..linalg.sparse import SparseMatrix
-from ..parallel import require_same, together, total
+from ..parallel import own_share, require_same, together, total
 from .cells import Indices
 from .evaluation import evaluation_matrix, value_size
 from .fields import FieldSpace
@@ -27,7 +27,7 @@ class PointReadings:
         comm = space.comm
         require_same(comm, "the sensors' points", sensors.points)
         components = _components(sensors, space)
-        self._rows = slice(self.size * comm.rank // comm.size, self.size * (comm.rank + 1) // comm.size)
+        self._rows = own_share(comm, self.size)
         places = places_of(sensors, self._rows, space.mesh, locator or Locator(space.mesh))
         directions = None if sensors.directions is None else padded(sensors.directions[self._rows])
         mat = evaluation_matrix(space.functions, places, components[self._rows], directions)

@@ -14,10 +14,10 @@ from ..linalg.random import Key
 from ..linalg.spectrum import (
     Krylov,
     Spectrum,
+    axes_beyond,
     factored_spectrum,
     krylov_spectrum,
     nystrom_factor,
-    principal_axes,
 )
 from ..parallel import everywhere
 from ..progress import Progress, decades
@@ -172,14 +172,10 @@ def spectrum_within(
     if not state["tests"].width:
         extend(prior.white_noise(Key(0, (1,)), range(width)))
     while (left := budget - probes - state["tests"].width) > 0 and "first_probe" not in state:
-        fresh, basis = state["images"][-width:], state["basis"]
-        for floor in ((tolerance / 6) ** 2, 0.25):  # the second pass removes what rounding left of the first
-            fresh = principal_axes(fresh - basis @ basis.pair(prior.mass(fresh)), prior.mass, floor)[0][:left]
-            if not fresh.width:
-                break
+        fresh = axes_beyond(state["images"][-width:], state["basis"], prior.mass, (tolerance / 6) ** 2, left)
         if not fresh.width:
             break
-        state["basis"] = Block.join([basis, fresh])
+        state["basis"] = Block.join([state["basis"], fresh])
         extend(prior.mass(fresh))
     if "first_probe" not in state:
         state["first_probe"] = state["tests"].width

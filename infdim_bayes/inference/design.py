@@ -71,10 +71,8 @@ class _Criterion:
         while len(chosen) < count:
             gains = self.gains(chosen)
             gains -= 0 if among is None else np.where(np.isin(np.arange(len(gains)), among), 0, np.inf)
-            chosen = [
-                *chosen,
-                int(np.argmax(gains >= gains.max() - 1e-9 * abs(gains.max()))),
-            ]  # rounding breaks no tie
+            is_best = gains >= gains.max() - 1e-9 * abs(gains.max())  # rounding breaks no tie
+            chosen = [*chosen, int(is_best.argmax())]
         return chosen
 
     def improved(self, chosen: list[int]) -> list[int]:
@@ -117,12 +115,10 @@ class Design(Numbers):
         return self._scores.value(_numbers(self._labels, layout, "the layout"))
 
     def summary(self) -> dict[str, Any]:
-        name = "information_gain" if self.criterion == "information" else "variance"
-        return (
-            {name: self.value}
-            | ({} if name != "variance" else {"variance_before": float(self.values[0])})
-            | {"chosen": self.chosen.tolist()}
-        )
+        chosen = self.chosen.tolist()
+        if self.criterion == "information":
+            return {"information_gain": self.value, "chosen": chosen}
+        return {"variance": self.value, "variance_before": float(self.values[0]), "chosen": chosen}
 
 
 def design_sensors(
@@ -176,7 +172,7 @@ def design_sensors(
 
     g = np.zeros((times, size + 1, size + 1))
     w = None if criterion == "information" else np.zeros_like(g)
-    comm = given.forward.groups.world_of(given.forward.comm)
+    comm = given.forward.world
     with Progress(comm, "Design", progress) as report:
         for draw in range(times):
             point = given.centre + bool(draws) * given.push(

@@ -11,7 +11,7 @@ from scipy.optimize import minimize
 from scipy.special import ndtri, softmax
 
 from ..core.posterior import Posterior, require_posterior
-from ..errors import Array, InputError, SolveError, positive_number
+from ..errors import Array, InputError, SolveError, positive_number, require_probability
 from ..progress import Progress
 from .laplace import LaplaceApproximation, laplace
 from .results import Numbers
@@ -47,8 +47,7 @@ class Learned(Numbers):
         return {name: np.inf if name in self.undetermined else float(std) for name, std in stds}
 
     def intervals(self, probability: float = 0.95) -> dict[str, tuple[float, float]]:
-        if positive_number("probability", probability) >= 1:
-            raise InputError(f"probability must be below 1, not {probability!r}")
+        require_probability(probability)
         score = ndtri(0.5 + probability / 2)
         reaches = [
             [np.interp(score, scores, distances, right=np.inf) for distances, scores in each]

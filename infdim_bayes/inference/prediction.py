@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from ..core.distribution import Empirical
 from ..core.low_rank import LowRank
 from ..core.model import Model
-from ..errors import Array, InputError, finite_array, positive_number, whole_number
+from ..errors import Array, InputError, finite_array, require_probability, whole_number
 from ..linalg.blocks import slices
 from ..linalg.random import Key
 from ..progress import Progress
@@ -60,9 +60,7 @@ def predict(
         return _from_kept_draws(distribution, quantity, log)
     given, key = Quantity(gaussian_of(distribution, "the distribution"), quantity, log), Key(seed, (8,))
     prior, size, forward = given.prior, given.forward.size, given.forward
-    with Progress(
-        forward.groups.world_of(forward.comm), "Prediction", progress and bool(draws or order > 1)
-    ) as report:
+    with Progress(forward.world, "Prediction", progress and bool(draws or order > 1)) as report:
         with forward.at(given.centre) as here:
             values = given.finished(here.value)
             slopes = given.slopes(here) if order else prior.space.zeros(size)
@@ -138,8 +136,7 @@ class Prediction(Numbers):
         self.mean, self.mean_error = self.mean + self.skew_shift, np.hypot(self.mean_error, shifts[:, 1])
 
     def quantile(self, probability: float) -> Array:
-        if positive_number("probability", probability) >= 1:
-            raise InputError(f"probability must be below 1, not {probability!r}")
+        require_probability(probability)
         return np.array([each.quantile(probability) for each in self._outputs]) + self.skew_shift
 
     def _probabilities(self, above: ArrayLike) -> Array:

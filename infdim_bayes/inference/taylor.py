@@ -12,7 +12,7 @@ from ..core.posterior import Posterior
 from ..errors import Array, InputError, SolveError
 from ..linalg.blocks import Block, slices
 from ..linalg.random import Key
-from ..linalg.spectrum import principal_axes, shared_eigh
+from ..linalg.spectrum import axes_beyond, shared_eigh
 
 PROBES = 16
 SKEW_STEP = 0.02
@@ -110,12 +110,12 @@ class Polynomial:
     ) -> "Polynomial":
         """The Hessian's leading part comes from a random sketch, and the trace of the rest from further probes."""
         prior, mass = quantity.prior, quantity.prior.mass
-        axes = hessian(prior.white_noise(key, range(min(rank, prior.space.size + 4))))
-        for floor in (0.0, 0.25):  # the second pass removes what rounding left of the first
-            axes = principal_axes(axes, mass, floor)[0] if axes.width else axes
+        sketch = hessian(prior.white_noise(key, range(min(rank, prior.space.size + 4))))
+        axes = axes_beyond(sketch, prior.space.zeros(0), mass, 0.0)
         bends, error, tail, images = np.empty(0), 0.0, 0.0, axes
         if axes.width:
-            core = (images := hessian(mass(axes))).pair(mass(axes))
+            images = hessian(duals := mass(axes))
+            core = images.pair(duals)
             bends, rotation = shared_eigh(axes.space.comm, (core + core.T) / 2)
             axes, value = axes @ rotation, value + bends.sum() / 2
         if axes.width >= min(rank, prior.space.size + 1):

@@ -54,6 +54,14 @@ def principal_axes(block: Block, mass: Operator, floor: float) -> tuple[Block, A
     return block @ (rotation[:, kept] / np.sqrt(squares[kept])), squares[kept]
 
 
+def axes_beyond(block: Block, basis: Block, mass: Operator, floor: float, most: int | None = None) -> Block:
+    """The leading `principal_axes` of the columns' part that is orthogonal to an orthonormal `basis`."""
+    for least in (floor, 0.25):  # the second pass removes what rounding left of the first
+        if block.width:
+            block = principal_axes(block - basis @ basis.pair(mass(block)), mass, least)[0][:most]
+    return block
+
+
 def factored_spectrum(factor: Block, mass: Operator, tolerance: float, max_rank: int | None) -> Spectrum:
     """The complete spectrum of H = F F*, for F with few columns."""
     comm = factor.space.comm

@@ -4,6 +4,7 @@ A *point* is a node as one of its cells sees it. The medium is given at the poin
 """
 
 from collections.abc import Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ from ...fem.points import places_of
 from ...fem.sensors import Points
 from ...linalg.blocks import slices
 from ...linalg.native import Library, library, vector_flags
-from ...parallel import everywhere, global_numbers
+from ...parallel import everywhere, global_numbers, own_share
 
 LANES = 8
 """The cells of a group, which the kernel works on side by side."""
@@ -65,7 +66,7 @@ class Elements:
         self.geometry = self.grouped(inverses.reshape(*inverses.shape[:2], self.dim**2))
         self._buffers: dict[int, la.Vector] = {}
 
-    @property
+    @cached_property
     def kernel(self) -> Library:
         slopes = str(self._slopes.round(14).tolist()).replace("[", "{").replace("]", "}")
         sizes = f"#define DIM {self.dim}\n#define N {self.degree + 1}\n"
@@ -205,9 +206,7 @@ class Elements:
 
     def probes(self, points: Points, vectors: Array, tensors: Array | None = None) -> scipy.sparse.csr_array:
         """For each point, the row that gives vector . u + tensor : grad u. It is empty on all ranks but one."""
-        share = slice(
-            *(len(points) * rank // self.comm.size for rank in (self.comm.rank, self.comm.rank + 1))
-        )
+        share = own_share(self.comm, len(points))
         places = np.concatenate(self.comm.allgather(places_of(points, share, self.mesh, Locator(self.mesh))))
         rows = np.flatnonzero(places["rank"] == self.comm.rank)
         shape = (len(points), self.count * self.dim)

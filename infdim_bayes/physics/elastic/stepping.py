@@ -163,10 +163,8 @@ class Sweep:
         content |= dict(zip(("base", "change"), coefficients, strict=False)) | (
             images.arrays if images else {}
         )
-        self._sweep, self._content = (
-            self._kernel.new("Sweep", content),
-            content,
-        )  # the first points into the second
+        self._sweep = self._kernel.new("Sweep", content)
+        self._content = content  # which the sweep points into
 
     def run(self, steps: range, first_row: int = 0) -> None:
         """The first step takes this row of the tapes, and rows then go as the steps do."""

@@ -25,7 +25,7 @@ from ...linalg.spaces import RowSpace
 from ...linalg.sparse import SparseMatrix, home_comm
 from ...parallel import together
 from .antennas import Complex
-from .polar_mesh import PolarMesh
+from .polar_mesh import PolarMesh, gauss_rule
 
 PENALTY = 2 - 2j
 """Times a cell's typical stiffness across the edge. Its imaginary part keeps every cell from resonating."""
@@ -39,9 +39,8 @@ class Cell:
     """
 
     def __init__(self, order: int) -> None:
-        nodes, weights = np.polynomial.legendre.leggauss(order)
-        nodes, weights, eye = (nodes + 1) / 2, weights / 2, np.eye(order)
-        self.lagrange = BarycentricInterpolator(nodes, eye)
+        nodes, weights = gauss_rule(order)
+        self.lagrange = BarycentricInterpolator(nodes, np.eye(order))
         slopes, ends = self.lagrange.derivative(nodes), self.lagrange([0.0, 1.0])
         self.values = order**2
         units = np.eye(self.values + 4 * order)

@@ -4,7 +4,6 @@ import numpy as np
 
 from ...errors import Array
 from ...linalg.blocks import slices
-from ...parallel import total
 from .antennas import Complex, LineAntennas
 from .waves import State, Wave
 
@@ -43,4 +42,4 @@ def _in_cells(wave: Wave, state: State, offsets: Complex, boundary: Array) -> Co
     if mine.any():
         cells = nodal[sectors[mine], rings[mine]]
         values[mine] = np.einsum("par,pa,pr->p", cells, lagrange(along[mine]), lagrange(across[mine]))
-    return total(mesh.comm, values.view(float)).view(complex)
+    return wave.summed(values)

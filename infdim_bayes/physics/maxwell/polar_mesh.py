@@ -11,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from ...errors import Array, InputError
+from ...parallel import own_share
 from ..shape import StarShape
 from .antennas import Complex
 
@@ -59,8 +60,7 @@ class PolarMesh:
         comm: MPI.Comm,
     ) -> None:
         self.wavenumber, self.comm, self.order = wavenumber, comm, degree + 1
-        nodes, weights = np.polynomial.legendre.leggauss(self.order)
-        self.nodes, self.weights = (nodes + 1) / 2, weights / 2
+        self.nodes, self.weights = gauss_rule(self.order)
         radius, reach = shape.radius, shape.reach
         step = 2 * np.pi / wavenumber * self.order / resolution
         inner_step = step / (MARGIN * max(index or 1.0, 1.0))
@@ -78,7 +78,7 @@ class PolarMesh:
         if comm.size > self.sectors:
             raise InputError(f"{self.sectors} sectors are too few for {comm.size} ranks; use groups of ranks")
         self.width = 2 * np.pi / self.sectors
-        self.owned = range(*(self.sectors * rank // comm.size for rank in (comm.rank, comm.rank + 1)))
+        self.owned = range(self.sectors)[own_share(comm, self.sectors)]
         self.all_angles = self.width * (np.arange(self.sectors)[:, None] + self.nodes)
         self.angles = self.all_angles[self.owned.start : self.owned.stop]
 
@@ -101,6 +101,12 @@ class PolarMesh:
     def size(self) -> int:
         """The complex unknowns, in the cells and on their edges."""
         return self.sectors * (self.rings * self.order**2 + self.traces)
+
+
+def gauss_rule(order: int) -> tuple[Array, Array]:
+    """Its nodes and weights, from 0 to 1."""
+    nodes, weights = np.polynomial.legendre.leggauss(order)
+    return (nodes + 1) / 2, weights / 2
 
 
 def _graded(length: float, first: float, largest: float) -> Array:

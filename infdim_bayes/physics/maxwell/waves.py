@@ -195,12 +195,12 @@ class Wave:
         traces[:, ring, :order] -= g
         return State(traces, operator.skin @ traces[:, ring] - given - h / 2, trace, loaded)
 
-    def _summed(self, local: Complex) -> Complex:
+    def summed(self, local: Complex) -> Complex:
         return total(self.mesh.comm, np.ascontiguousarray(local).view(float)).view(complex)
 
     def readings(self, state: State, ladder: Complex) -> Complex:
         g, h = self._cauchy(ladder)
-        return self._summed(_flat(state.flux).T @ _flat(g) + _flat(state.trace).T @ _flat(h))
+        return self.summed(_flat(state.flux).T @ _flat(g) + _flat(state.trace).T @ _flat(h))
 
     def fields(self, state: State, part: slice) -> Complex:
         """The two derivatives and the value, with the axes: those three, sector, ring, angle, radius, antenna."""
@@ -238,7 +238,7 @@ class Wave:
                 slopes = lefts[index][part].mT @ rights[index][part] - pulls.mT @ v
                 terms = _flat(self.frequency.basis[index][owned][part])
                 result[:-3] += times(terms.T, slopes.reshape(len(terms), -1)).reshape(-1, sources, receivers)
-        return self._summed(result)
+        return self.summed(result)
 
     def _moments(self, first: State, second: State) -> Complex:
         """What multiplies each coefficient in the sum of a(first, second) over the antennas."""
@@ -273,7 +273,7 @@ class Wave:
         """The transpose of the map from the geometry to each angle's five numbers."""
         basis = [_flat(terms[self.frequency.owned]) for terms in self.frequency.basis]
         series = local[0].ravel() @ basis[0] + local[1].ravel() @ basis[1]
-        return self._summed(np.append(series, [each.sum() for each in local[2:]]))
+        return self.summed(np.append(series, [each.sum() for each in local[2:]]))
 
     def pull_back(self, weights: Complex) -> tuple[Complex, Callable[[Array], Complex]]:
         """The gradient of the sum of `weights` times `data`, and its Hessian's product with a direction.
