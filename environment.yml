@@ -26,11 +26,18 @@ dependencies:
   - matplotlib-base
   - threadpoolctl
   - tqdm
+  # Extras
+  - rasterio
+  - pyproj
+  - aiohttp
+  - requests
   # Tests, checks and packaging
   - pytest
   - pytest-timeout
   - pytest-xdist
   - hypothesis
+  - nbclient
+  - ipykernel
   - ruff
   - mypy
   - mkdocs=1
@@ -40,3 +47,4 @@ dependencies:
   - setuptools
   - pip:
       - segyio  # conda-forge has no build for NumPy 2
+      - umbridge
