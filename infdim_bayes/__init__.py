@@ -6,6 +6,7 @@ from infdim_bayes import extend as extend
 from infdim_bayes.core.distributions.array_priors import Gaussian, Independent
 from infdim_bayes.core.distributions.base import Draws
 from infdim_bayes.core.distributions.composite_priors import Bounded, JointPrior, LevelSet, Positive
+from infdim_bayes.core.likelihoods.censored import Censored
 from infdim_bayes.core.likelihoods.custom import CustomLikelihood
 from infdim_bayes.core.likelihoods.noise import (
     ComplexNoise,
@@ -81,6 +82,7 @@ __all__ = [
     "Bounded",
     "CallableModel",
     "CellPrior",
+    "Censored",
     "Chains",
     "Checkpoint",
     "Combined",

@@ -13,6 +13,13 @@ from infdim_bayes.runtime.decoding import Variable, as_floats
 
 type Array = NDArray[np.float64]
 
+LOST_LIMIT = np.array(0x7FFC_E502_2000_0000, np.uint64).view(np.float64)[()]
+"""The NaN that stands for a detection limit in a plain array. Arithmetic keeps its bits, so errors can name it."""
+LIMIT_ADVICE = (
+    "Only GaussianNoise and LogNormalNoise take limits, as their values, and np.asarray and pandas lose them. "
+    "For relative errors use LogNormalNoise. Where the limits themselves are meant, as in a std, use values.numbers"
+)
+
 
 def positive_number(name: str, value: Any) -> float:
     """Return `value` as a float, if it is one finite number above zero."""
@@ -38,23 +45,37 @@ def real_array(name: str, values: Any) -> Array:
     """Return a copy of `values` as floats: unpacked, and with NaN where a mask or an attribute says "missing".
 
     Raises:
-        InputError: For dates, durations, complex numbers and whatever else is not a real number.
+        InputError: For dates, durations, complex numbers, detection limits and whatever else is not a real number.
     """
     try:
         if values is None:
             raise TypeError("got None")
-        return as_floats(values)
+        array = as_floats(values)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must be made of real numbers: {error}") from None
+    return without_limits(name, array)
+
+
+def without_limits(name: str, array: Array) -> Array:
+    """Return the array, unless a detection limit has left its NaN there."""
+    if np.isnan(array).any():
+        bits = np.atleast_1d(np.abs(array)).view(np.uint64)
+        if len(bad := np.argwhere(bits == LOST_LIMIT.view(np.uint64))):
+            place = f" in {row_name(bad[0, 0])}" if array.ndim else ""
+            raise InputError(
+                f"{name} rests on a detection limit{place}, which is no measured value. {LIMIT_ADVICE}"
+            )
+    return array
 
 
 def measured_array(name: str, values: Any, nodata: Any = None) -> Array:
     """Return `real_array` of measurements, with NaN also for `nodata` and for customary marks such as -9999."""
     marks = None if nodata is None else real_array("nodata", nodata).ravel()
     try:
-        return Variable(values).measured(marks)
+        array = Variable(values).measured(marks)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} cannot be taken as real numbers: {error}") from None
+    return without_limits(name, array)
 
 
 def finite_array(name: str, values: Any) -> Array:

@@ -288,7 +288,7 @@ def test_correlated_noise_on_a_mesh_against_the_dense_posterior(comm):
         (lambda: ib.Gaussian([0, 0], np.eye(3)), r"shape \(3, 3\)"),
         (lambda: ib.Gaussian([0, 0], [1, 0]), "row 1"),
         (lambda: ib.GaussianNoise([0, 0], covariance=np.ones((2, 2))), "positive definite.*row 1"),
-        (lambda: ib.GaussianNoise([0, 0], covariance=[1, 1]), r"shape \(2,\)"),
+        (lambda: ib.GaussianNoise([0, 0], covariance=[1, 1, 1]), r"shape \(3,\)"),
         (lambda: ib.GaussianNoise([0], std=1, covariance=[[1]]), "not both"),
         (lambda: ib.PoissonNoise([1, 2.5]), "row 1"),
         (lambda: ib.LogNormalNoise([1, 0], std=1), "values must be positive"),

@@ -4,73 +4,77 @@ from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
+import scipy.sparse
 from numpy.typing import ArrayLike
 
 from infdim_bayes.core.distributions.composite_priors import (
     TransformedPrior,
 )
 from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.distributions.spreads import SymmetricRoot, standard_deviations
 from infdim_bayes.core.distributions.transforms import (
     Piecewise,
     Quantiles,
 )
 from infdim_bayes.errors import InputError
 from infdim_bayes.linalg.blocks import Block
-from infdim_bayes.linalg.covariance import correlation_of
+from infdim_bayes.linalg.covariance import CovarianceRoot, MatrixLike, Spread
 from infdim_bayes.linalg.spaces import ArraySpace
 from infdim_bayes.runtime.checks import Array, finite_array
 
 
 class Gaussian(Prior):
-    """A Gaussian prior on a number or a NumPy array.
+    """A Gaussian prior on a number or a NumPy array. Give one of `covariance`, `std` and `precision`.
+
+    A large sparse matrix stays sparse, and must be positive definite.
 
     Args:
         mean: A number or an array, whose shape the parameter has.
-        covariance: A symmetric positive semidefinite matrix; or variances, one for all or one for each entry.
+        covariance: A symmetric positive semidefinite matrix, dense or SciPy sparse; or variances, one for all or one
+            for each entry.
+        std: The standard deviations of independent entries: one for all, or one for each.
+        precision: The inverse of the covariance, in any of its forms.
 
     Raises:
-        InputError: If the covariance has another size, or is not symmetric and positive semidefinite.
+        InputError: If not just one of the three is given, or if it has another size, or is not symmetric and positive.
     """
 
-    def __init__(self, mean: ArrayLike, covariance: ArrayLike) -> None:
-        center, given = finite_array("mean", mean), finite_array("covariance", covariance)
-        size, self.arguments = center.size, {"mean": center, "covariance": given}
-        if not size:
+    def __init__(
+        self,
+        mean: ArrayLike,
+        covariance: MatrixLike | None = None,
+        *,
+        std: ArrayLike | None = None,
+        precision: MatrixLike | None = None,
+    ) -> None:
+        center = finite_array("mean", mean)
+        if not center.size:
             raise InputError("mean is empty")
-        self._root: Array | None = None  # of the correlation
-        if given.shape == (size, size):
-            self._std, correlation = correlation_of(given)
-            values, vectors = np.linalg.eigh(correlation)
-            if values[0] < -1e-10 * values[-1]:
-                raise InputError("covariance must be positive semidefinite, but has a negative eigenvalue")
-            self._root = vectors * np.sqrt(values.clip(0.0)) @ vectors.T
-        elif given.shape in ((), center.shape):
-            self._std, _ = correlation_of(np.broadcast_to(given.ravel(), size))
-        else:
-            raise InputError(f"mean has {size} entries, but covariance has shape {given.shape}")
+        self._spread = spread = Spread.of(
+            "Gaussian", center.shape, {"covariance": covariance, "std": std, "precision": precision}
+        )
+        shown = f"sparse, {spread.given.nnz} entries" if scipy.sparse.issparse(spread.given) else spread.given
+        self.arguments = {"mean": center, spread.name: shown}
+        self._root = (
+            SymmetricRoot(spread) if isinstance(spread.matrix, np.ndarray) else CovarianceRoot(spread)
+        )
         super().__init__(ArraySpace(center.shape).unwrap(center, "mean"))
 
     def root(self, loads: Block) -> Block:
-        return Block(self.space, self._std[:, None] * self._correlate(loads.expect(self.space, dual=True)))
+        return Block(self.space, self._root.multiply(loads.expect(self.space, dual=True)))
 
     def root_transpose(self, gradients: Block) -> Block:
-        return Block(
-            self.space, self._correlate(self._std[:, None] * gradients.expect(self.space, dual=True))
-        )
+        return Block(self.space, self._root.multiply(gradients.expect(self.space, dual=True), True))
 
     def whiten(self, shifts: Block) -> Block:
-        scaled = shifts.array / self._std[:, None]
-        return shifts.like(scaled if self._root is None else np.linalg.lstsq(self._root, scaled, 1e-7)[0])
+        return shifts.like(self._root.solve(shifts.array))
 
     @property
     def support_dimension(self) -> int:
-        return self.space.size if self._root is None else int(np.linalg.matrix_rank(self._root, rtol=1e-7))
-
-    def _correlate(self, values: Array) -> Array:
-        return values if self._root is None else self._root @ values
+        return self._root.rank if isinstance(self._root, SymmetricRoot) else self.space.size
 
     def compute_variances(self) -> Array:
-        return self._std**2
+        return standard_deviations(self._spread) ** 2
 
 
 class ScipyDistribution(Protocol):
@@ -95,6 +99,8 @@ class Independent(TransformedPrior):
         transforms = list(map(Quantiles, listed))
         ends = np.cumsum([0, *(np.prod(transform.shape, dtype=int) for transform in transforms)]).tolist()
         pieces = list(zip(map(slice, ends, ends[1:]), transforms, strict=True))
+        names = [getattr(getattr(each, "dist", None), "name", type(each).__name__) for each in listed]
+        self.arguments = {"distributions": names if is_list else names[0]}
         super().__init__(
             Gaussian(np.zeros(ends[-1] if is_list else transforms[0].shape), 1.0), Piecewise(pieces)
         )

@@ -2,9 +2,11 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from infdim_bayes.core.likelihoods.censored import Censored, Sides
 from infdim_bayes.core.models.base import DataOperator
 from infdim_bayes.errors import SolveError
 from infdim_bayes.runtime.checks import Array
@@ -75,7 +77,7 @@ class Likelihood(ABC):
     A subclass gives `at`, and should set `values` and `log_constant`. It must give the same numbers on every rank.
 
     Attributes:
-        values: The measured data, for reports and for checking their number.
+        values: The measured data, for reports and for checking their number. They are `Censored` if some are limits.
         log_constant: The logarithm of the density's normalising factor, which only `log_evidence` needs.
         scale: The rough size of the noise, which serves wherever the Fisher information gives none.
         may_have_kinks: True if `Misfit.fisher` is a second derivative that may not exist. `laplace` then tests it.
@@ -83,12 +85,35 @@ class Likelihood(ABC):
         has_chi_squared_misfit: True if 2 Phi at the true prediction is chi-squared, with a degree for each datum.
     """
 
-    values: Array | None = None
+    values: Any = None  # an array, a Censored or None: compute with `numbers`
     log_constant: float = 0.0
     scale: Array = np.ones(())
     may_have_kinks = False
     additive_gaussian_std: Array | None = None
     has_chi_squared_misfit = False
+
+    @property
+    def numbers(self) -> Array | None:
+        """The `values` as plain numbers, with each detection limit in the place of its reading."""
+        return self.values.numbers if isinstance(self.values, Censored) else self.values
+
+    @property
+    def sides(self) -> Sides | None:
+        """For each datum -1 if it lies below its number, +1 if above, or else 0. It is None without limits."""
+        return self.values.sides if isinstance(self.values, Censored) else None
+
+    def __repr__(self) -> str:
+        words = [] if self.values is None else [f"{len(self.values)} values"]
+        if (sides := self.sides) is not None:
+            counts = {"below": np.sum(sides < 0), "above": np.sum(sides > 0)}
+            words += [f"{count} {side} a limit" for side, count in counts.items() if count]
+        for name, sizes in self._shown_settings().items():
+            low, high = (f"{end:.6g}" for end in (np.min(sizes), np.max(sizes)))
+            words.append(f"{name}={low}" if low == high else f"{name} from {low} to {high}")
+        return f"{type(self).__name__}({', '.join(words)})"
+
+    def _shown_settings(self) -> dict[str, Array]:
+        return {}
 
     @abstractmethod
     def at(self, prediction: Array) -> Misfit:

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 
 from infdim_bayes.core.likelihoods.base import FactoredPSD, Likelihood, Misfit
 from infdim_bayes.errors import InputError, SolveError
-from infdim_bayes.runtime.checks import Array, finite_array
+from infdim_bayes.runtime.checks import Array, finite_array, without_limits
 
 type Function = Callable[[Array], ArrayLike]
 
@@ -62,6 +62,10 @@ class CustomLikelihood(Likelihood):
             raise InputError("scale must be positive")
         self.may_have_kinks = fisher is None
         self.log_constant = float(finite_array("log_constant", log_constant))
+
+    def __repr__(self) -> str:
+        names = (f"{key}={getattr(each, '__name__', '...')}" for key, each in self.functions.items())
+        return f"{type(self).__name__}({', '.join(names)})"
 
     def residuals(self, prediction: Array) -> Array:
         """Return the whitened residuals of the Gaussian that has the same gradient and Gauss-Newton form."""
@@ -127,7 +131,7 @@ class _Point:
             result = np.asarray(self._functions[name](self._prediction + shift), dtype=np.float64)
         if result.shape not in shapes:
             raise InputError(f"{name} gave the shape {result.shape}, not one of {shapes}")
-        if not np.isfinite(result).all():
+        if not np.isfinite(without_limits(f"the custom likelihood's {name}", result)).all():
             raise SolveError(
                 f"the custom likelihood's {name} is not finite at or beside the model's prediction"
             )

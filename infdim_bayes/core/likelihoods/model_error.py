@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.optimize import isotonic_regression
 
-from infdim_bayes.core.likelihoods.noise import GaussianNoise
+from infdim_bayes.core.likelihoods.censored import split_limits
+from infdim_bayes.core.likelihoods.noise import GaussianNoise, NoiseRoot
 from infdim_bayes.errors import InputError
-from infdim_bayes.linalg.covariance import Whitening
-from infdim_bayes.runtime.checks import Array, complex_array, finite_array
+from infdim_bayes.runtime.checks import Array, complex_array
 
 FOLDS = 10
 """The parts of the sample that are held out in turn. Each estimate then rests on nine tenths of it."""
@@ -64,25 +64,46 @@ def held_out_covariance(errors: Array) -> Covariance:
     return Covariance(least * scales**2, root[:, excess > 0])
 
 
-class _WidenedWhitening(Whitening):
-    """The whitening for noise that `first` whitens, plus an error whose whitened covariance is `added`."""
+class _WidenedRoot:
+    """The `NoiseRoot` for noise with the root `first`, plus an error whose whitened covariance is `added`.
 
-    def __init__(self, first: Whitening, added: Covariance, std: Array) -> None:
-        super().__init__(std)
-        self._first, self._scales = first, np.sqrt(1 + added.diagonal)[:, None]
-        self._axes, lengths, _ = np.linalg.svd(added.root / self._scales, full_matrices=False)
+    The errors at the `limits` are conditioned on those of the measured rows. What then is left of them may still be
+    correlated, and the chance of correlated limits has no closed form. So its variances are multiplied by the largest
+    eigenvalue of its correlation, and taken as independent. That covariance is nowhere smaller, and for one limit it
+    is the same.
+
+    Attributes:
+        widening: For each limit, the factor on the conditional standard deviation that it has under `first`.
+    """
+
+    def __init__(self, first: NoiseRoot, added: Covariance, limits: np.ndarray) -> None:
+        self._first, self._limits, self._scales = first, limits, np.sqrt(1 + added.diagonal)[:, None]
+        root, measured = added.root / self._scales, np.delete(np.arange(len(added.root)), limits)
+        axes, lengths, rotation = np.linalg.svd(root[measured], full_matrices=False)
+        self._axes = np.zeros((len(root), len(lengths)))
+        self._axes[measured] = axes
         self._losses = 1 - (1 + lengths[:, None] ** 2) ** -0.5
-        gain = np.log(self._scales).sum() + np.log1p(lengths**2).sum() / 2
-        self.log_determinant = first.log_determinant - float(gain)
+        along = root[limits] @ rotation.T
+        self._regression = along * lengths / (1 + lengths**2)
+        rest = root[limits] - along @ (self._losses * rotation)
+        sizes = np.linalg.norm(rest, axis=1, keepdims=True)
+        inflation = np.linalg.svd(rest / np.where(sizes > 0, sizes, 1.0), compute_uv=False).max(initial=1.0)
+        self._spreads = np.hypot(1, inflation * sizes)
+        self.widening = (self._scales[limits] * self._spreads)[:, 0]
+        gain = np.log(self._scales).sum() + np.log1p(lengths**2).sum() / 2 + np.log(self._spreads).sum()
+        self.log_determinant = first.log_determinant + float(gain)
 
-    def _shrink(self, block: Array) -> Array:
-        return block - self._axes @ (self._losses * (self._axes.T @ block))
-
-    def __call__(self, block: Array) -> Array:
-        return self._shrink(self._first(block) / self._scales)
-
-    def transpose(self, block: Array) -> Array:
-        return self._first.transpose(self._shrink(block) / self._scales)
+    def solve(self, block: Array, transpose: bool = False) -> Array:
+        limits = self._limits
+        if transpose:
+            block = block.copy()
+            block[limits] /= self._spreads
+            along = self._losses * (self._axes.T @ block) + self._regression.T @ block[limits]
+            return self._first.solve((block - self._axes @ along) / self._scales, True)
+        block = self._first.solve(block) / self._scales
+        along = self._axes.T @ block
+        block[limits] = (block[limits] - self._regression @ along) / self._spreads
+        return block - self._axes @ (self._losses * along)
 
 
 class NoiseWithModelError(GaussianNoise):
@@ -106,25 +127,36 @@ class NoiseWithModelError(GaussianNoise):
         self.error_mean, self.error_std = errors.mean(axis=1), errors.std(axis=1, ddof=1)
         self.values, self.draws, self.failures = noise.values, errors.shape[1], failures
         self.std = self.additive_gaussian_std = np.sqrt(noise.std**2 + weight * self.error_std**2)
-        added = held_out_covariance(np.sqrt(weight) * noise._whiten(errors))
-        self._whiten = _WidenedWhitening(noise._whiten, added, self.std)
-        self.log_constant = noise.log_constant + self._whiten.log_determinant - noise._whiten.log_determinant
+        self._noise, self._errors, self._weight = noise, errors, weight
+        added, (rows, _) = (
+            held_out_covariance(np.sqrt(weight) * noise._root.solve(errors)),
+            self._limit_rows(),
+        )
+        self._root = root = _WidenedRoot(noise._root, added, rows)
+        self._own_std, self._is_coupled = noise._own_std.copy(), noise._is_coupled | added.root.any(axis=1)
+        self._own_std[rows] *= root.widening
+        self._normalise()
+
+    def _with_values(self, values: ArrayLike) -> Self:
+        other = copy.copy(self)
+        other._keep(values)
+        if np.array_equal(other._limit_rows()[0], self._limit_rows()[0]):
+            return other
+        return type(self)(self._noise._with_values(values), self._errors, self._weight, self.failures)
 
     def with_values(self, values: ArrayLike) -> Self:
         """Return the likelihood of other measurements by the same sensors. It needs no solve.
 
         Args:
-            values: The measured data, real or complex.
+            values: The measured data: real, with or without detection limits, or complex.
 
         Raises:
             InputError: If their number differs.
         """
-        is_complex = np.iscomplexobj(values)
-        data = finite_array(
-            "values", complex_array("values", values).ravel().view(float) if is_complex else values
-        )
-        if data.shape != self.values.shape:
-            raise InputError(f"values has shape {data.shape}, but there are {len(self.values)} data")
-        other = copy.copy(self)
-        other.values = data
-        return other
+        if not isinstance(values, list | tuple) or any(map(np.iscomplexobj, values)):
+            values = (
+                complex_array("values", values).ravel().view(float) if np.iscomplexobj(values) else values
+            )
+        if (shape := split_limits("values", values)[0].shape) != self.values.shape:
+            raise InputError(f"values has shape {shape}, but there are {len(self.values)} data")
+        return self._with_values(values)

@@ -1,85 +1,115 @@
 """The likelihoods of common kinds of noise."""
 
-import numpy as np
-import scipy.sparse
-from numpy.typing import ArrayLike
-from scipy.special import betaln, gammainc, gammaincc, gammaln, kl_div, ndtr, ndtri, stdtr, xlogy
+import copy
+from typing import Protocol, Self
 
-from infdim_bayes.core.likelihoods.base import FactoredPSD, Likelihood, Misfit, diagonal
-from infdim_bayes.errors import InputError, SolveError
-from infdim_bayes.linalg.covariance import Whitening
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import betaln, exprel, gammainc, gammaincc, gammaln, kl_div, ndtr, ndtri, stdtr, xlogy
+
+from infdim_bayes.core.distributions.spreads import standard_deviations
+from infdim_bayes.core.likelihoods.base import FactoredPSD, Misfit, diagonal
+from infdim_bayes.core.likelihoods.measured import LEAST_CURVATURE, Limits, Measured, NormalNoise
+from infdim_bayes.core.likelihoods.probit import CERTAIN
+from infdim_bayes.errors import InputError
+from infdim_bayes.linalg.covariance import CovarianceRoot, MatrixLike, Spread
 from infdim_bayes.runtime.checks import Array, complex_array, finite_array, row_name
 
 
-class _Measured(Likelihood):
-    """A likelihood that knows the measured values."""
+class NoiseRoot(Protocol):
+    """A square root K of the noise's covariance. A limit's row of K^-1 is its error given the measured rows' errors."""
 
-    values: Array
+    log_determinant: float
 
-    def __init__(self, values: ArrayLike) -> None:
-        self.values = finite_array("values", values)
-        if self.values.ndim != 1 or not len(self.values):
-            raise InputError(f"values must be a flat list of data, but has shape {self.values.shape}")
-
-    def _positive(self, name: str, given: ArrayLike) -> Array:
-        """Return one positive number for each datum."""
-        array = finite_array(name, given)
-        if array.shape not in ((), self.values.shape):
-            raise InputError(f"{name} has shape {array.shape}, but there are {len(self.values)} values")
-        array = np.broadcast_to(array, self.values.shape)
-        if len(bad := np.flatnonzero(array <= 0)):
-            raise InputError(f"{name} must be positive, but is {array[bad[0]]:g} in {row_name(bad[0])}")
-        return array
-
-    def _require_positive(self, prediction: Array) -> None:
-        if len(bad := np.flatnonzero(~(prediction > 0))):
-            raise SolveError(
-                f"{type(self).__name__} needs positive predictions, "
-                f"but the model gives {prediction[bad[0]]:g} in {row_name(bad[0])}"
-            )
+    def solve(self, block: Array, transpose: bool = False) -> Array: ...
 
 
-class GaussianNoise(_Measured):
-    """Gaussian errors. Phi is half the squared norm of the whitened residual.
+class GaussianNoise(NormalNoise):
+    """Gaussian errors. Phi is half the squared norm of the whitened residual, less the log chance of any limits.
+
+    Give one of `std`, `covariance` and `precision`.
 
     Args:
-        values: The measured data, in the model's row order.
+        values: The measured data, in the model's row order. Some may be detection limits, as in a `Censored`.
         std: For independent errors, their standard deviation: one number, or one for each datum.
-        covariance: For correlated errors, a dense or a SciPy sparse matrix.
+        covariance: For correlated errors, a dense or a SciPy sparse matrix; or else the variances.
+        precision: The inverse of the covariance, in any of its forms.
 
     Raises:
-        InputError: If both or neither of `std` and `covariance` are given, or if either is not positive.
+        InputError: If not just one of the three is given, if it is not positive definite, or if the error of a
+            detection limit is correlated with another.
     """
-
-    has_chi_squared_misfit = True
 
     def __init__(
         self,
         values: ArrayLike,
         *,
         std: ArrayLike | None = None,
-        covariance: ArrayLike | scipy.sparse.sparray | scipy.sparse.spmatrix | None = None,
+        covariance: MatrixLike | None = None,
+        precision: MatrixLike | None = None,
     ) -> None:
         super().__init__(values)
-        if (std is None) == (covariance is None):
-            raise InputError(
-                "GaussianNoise needs the noise's std or its covariance, and not both; "
-                "a table gives std only if it has that column"
-            )
-        size = len(self.values)
-        self._whiten = (
-            Whitening.of(covariance, size) if std is None else Whitening(self._positive("std", std))
+        spread = Spread.of(
+            "GaussianNoise",
+            self.values.shape,
+            {"std": std, "covariance": covariance, "precision": precision},
+            "; a table gives std only if it has that column",
         )
-        self.std = self.additive_gaussian_std = self._whiten.std
-        self.log_constant = self._whiten.log_determinant - size * float(np.log(2 * np.pi)) / 2
+        self._root: NoiseRoot = CovarianceRoot(spread)
+        self.std = self.additive_gaussian_std = self._own_std = standard_deviations(spread)
+        self._is_coupled = spread.is_coupled
+        self._require_independent_limits()
+        self._normalise()
+
+    def _require_independent_limits(self) -> None:
+        rows, _ = self._limit_rows()
+        if len(bad := rows[self._is_coupled[rows]]):
+            raise InputError(
+                f"the noise of the detection limit in {row_name(bad[0])} is correlated with other rows, and the chance "
+                "of correlated limits has no closed form. Set its correlations to zero, or make the shared error a "
+                "parameter of the model, such as an offset for each instrument"
+            )
+
+    def _normalise(self) -> None:
+        """Set the constant. A limit has a probability and no density, so it adds nothing."""
+        rows, _ = self._limit_rows()
+        logs = self._root.log_determinant - np.log(self._own_std[rows]).sum()
+        self.log_constant = -float(logs + (len(self.values) - len(rows)) * np.log(2 * np.pi) / 2)
+
+    def _with_values(self, values: ArrayLike) -> Self:
+        """Return the same noise for as many other values."""
+        other = copy.copy(self)
+        other._keep(values)
+        other._require_independent_limits()
+        other._normalise()
+        return other
+
+    def __repr__(self) -> str:
+        return super().__repr__()[:-1] + ", correlated" * bool(self._is_coupled.any()) + ")"
+
+    def whitened(self, prediction: Array) -> Array:
+        differences = prediction.reshape(len(prediction), -1) - self.numbers[:, None]
+        return self._root.solve(differences).reshape(prediction.shape)
+
+    def limits_at(self, prediction: Array) -> Limits:
+        rows, sides = self._limit_rows()
+        margins, scales = sides * self.whitened(prediction)[rows], self._own_std[rows]
+        return Limits(
+            rows, sides, margins, scales, lambda block: scales[:, None] * self._root.solve(block)[rows]
+        )
 
     def residuals(self, prediction: Array) -> Array:
-        return (self.values - prediction) / self.std
+        """Return the measured less the predicted data over `std`. For a limit, it is the expectation of that."""
+        residuals = (self.numbers - prediction) / self.std
+        return residuals if self.sides is None else -self._terms(-residuals)[1]
 
     def at(self, prediction: Array) -> Misfit:
-        white = self._whiten((prediction - self.values)[:, None])
-        precision = FactoredPSD(self._whiten.transpose, self._whiten)
-        return Misfit(float(np.sum(white**2)) / 2, self._whiten.transpose(white)[:, 0], precision, precision)
+        terms, slopes, curvatures = self._terms(self.whitened(prediction))
+        solve, roots = self._root.solve, np.sqrt(np.maximum(curvatures, LEAST_CURVATURE))[:, None]
+        form = FactoredPSD(lambda block: solve(block, True), solve)
+        if self.sides is not None:
+            form = FactoredPSD(lambda block: solve(roots * block, True), lambda block: roots * solve(block))
+        return Misfit(float(terms.sum()), solve(slopes[:, None], True)[:, 0], form, form)
 
 
 class ComplexNoise(GaussianNoise):
@@ -105,7 +135,7 @@ class ComplexNoise(GaussianNoise):
         super().__init__(data.ravel().view(float), std=sizes.ravel().repeat(2) / np.sqrt(2))
 
 
-class StudentTNoise(_Measured):
+class StudentTNoise(Measured):
     """Independent errors with heavy tails, under which a gross outlier counts for little.
 
     Phi is the sum of (dof + 1) / 2 log(1 + r^2 / dof), with r the residual over `scale`. The Gauss-Newton form is
@@ -125,8 +155,11 @@ class StudentTNoise(_Measured):
         self.scale, self.dof = self._positive("scale", scale), self._positive("dof", dof)
         self.log_constant = -float(np.sum(betaln(self.dof / 2, 0.5) + np.log(self.scale * np.sqrt(self.dof))))
 
+    def _shown_settings(self) -> dict[str, Array]:
+        return {"scale": self.scale, "dof": self.dof}
+
     def residuals(self, prediction: Array) -> Array:
-        return (self.values - prediction) / self.scale
+        return (self.numbers - prediction) / self.scale
 
     def tails(self, predictions: Array) -> Array:
         return stdtr(self.dof, np.multiply.outer([1, -1], self.residuals(predictions)))
@@ -153,14 +186,14 @@ class StudentTNoise(_Measured):
         fading = np.minimum(1.0, (dof + self.OUTLIER**2) / (dof + squares))
         return Misfit(
             float(np.sum((dof + 1) / 2 * np.log1p(squares / dof))),
-            weights * (prediction - self.values),
+            weights * (prediction - self.numbers),
             diagonal(weights * (dof - squares) / (dof + squares)),
             FactoredPSD.diagonal(fading * (dof + 1) / (dof + 3) / self.scale**2),
             FactoredPSD.diagonal(weights),
         )
 
 
-class PoissonNoise(_Measured):
+class PoissonNoise(Measured):
     """Counts whose expectations are the predictions f. Phi is the sum of f - y + y log(y / f).
 
     The predictions must be positive. Elsewhere a step is rejected.
@@ -171,7 +204,7 @@ class PoissonNoise(_Measured):
 
     def __init__(self, values: ArrayLike) -> None:
         super().__init__(values)
-        counts = self.values
+        counts = self.numbers
         if len(bad := np.flatnonzero((counts < 0) | (counts % 1 != 0))):
             raise InputError(
                 f"counts must be whole numbers from 0, but {row_name(bad[0])} has {counts[bad[0]]:g}"
@@ -179,20 +212,20 @@ class PoissonNoise(_Measured):
         self.log_constant = float(np.sum(xlogy(counts, counts) - counts - gammaln(counts + 1)))
 
     def residuals(self, prediction: Array) -> Array:
-        return (self.values - prediction) / np.sqrt(prediction)
+        return (self.numbers - prediction) / np.sqrt(prediction)
 
     def stabilized(self, prediction: Array) -> Array:
         roots = np.sqrt(prediction)
         return np.array([2 * roots, 1 / roots, -0.5 / roots**3])
 
     def tails(self, predictions: Array) -> Array:
-        rates, counts = np.maximum(predictions, 1e-300), (self.values, self.values + 1)
+        rates, counts = np.maximum(predictions, 1e-300), (self.numbers, self.numbers + 1)
         return np.array([sum(tail(each, rates) for each in counts) / 2 for tail in (gammaincc, gammainc)])
 
     def at(self, prediction: Array) -> Misfit:
         self._require_positive(prediction)
-        ratios = self.values / prediction
-        value = float(np.sum(kl_div(self.values, prediction)))
+        ratios = self.numbers / prediction
+        value = float(np.sum(kl_div(self.numbers, prediction)))
         fisher, majorizer = (
             FactoredPSD.diagonal(1 / prediction),
             FactoredPSD.diagonal(np.maximum(ratios, 1) / prediction),
@@ -200,41 +233,70 @@ class PoissonNoise(_Measured):
         return Misfit(value, 1 - ratios, diagonal(ratios / prediction), fisher, majorizer)
 
 
-class LogNormalNoise(_Measured):
+class LogNormalNoise(NormalNoise):
     """Multiplicative errors: log(value / prediction) is Gaussian with this `std`, so 0.1 means about 10 %.
 
-    The predictions must be positive. Elsewhere a step is rejected.
+    The predictions must be positive, and elsewhere a step is rejected. But a reading that is below a detection limit
+    is certain under a prediction of zero or less, so there any will do.
 
     Args:
-        values: The measured data, which are positive.
+        values: The measured data, which are positive. Some may be detection limits, as in a `Censored`.
         std: The standard deviation of their logarithms: one number, or one for each datum.
     """
 
-    has_chi_squared_misfit = True
+    TINY = 1e-100
+    """A prediction below this share of an upper limit counts as zero. The square of its inverse is still finite."""
 
     def __init__(self, values: ArrayLike, *, std: ArrayLike) -> None:
         super().__init__(values)
         self.std = self._positive("std", std)
-        self.log_constant = -float(
-            np.sum(np.log(np.sqrt(2 * np.pi) * self.std * self._positive("values", values)))
+        logs = np.log(np.sqrt(2 * np.pi) * self.std * self._positive("values", self.numbers))
+        self.log_constant = -float(np.delete(logs, self._limit_rows()[0]).sum())
+        self._floors = np.full(len(logs), -np.inf)
+        if self.sides is not None:
+            self._floors[self.sides < 0] = self.TINY * self.numbers[self.sides < 0]
+
+    def whitened(self, prediction: Array) -> Array:
+        white = np.log(np.maximum(prediction.T, self._floors) / self.numbers) / self.std
+        return np.where(self._floors >= prediction.T, np.minimum(white, -CERTAIN), white).T
+
+    def _slopes(self, prediction: Array) -> Array:
+        """Return the derivatives of `whitened`."""
+        return (prediction > self._floors) / (self.std * np.maximum(prediction, self._floors))
+
+    def limits_at(self, prediction: Array) -> Limits:
+        """Return the limits, with the logarithm replaced by its secant between each limit and its prediction."""
+        rows, sides = self._limit_rows()
+        limits, std = self.numbers[rows], self.std[rows]
+        scales = std * limits * exprel(std * self.whitened(prediction)[rows])
+        return Limits(
+            rows, sides, sides * (prediction[rows] - limits) / scales, scales, lambda block: block[rows]
         )
 
     def residuals(self, prediction: Array) -> Array:
-        return np.log(self.values / prediction) / self.std
+        """Return log(value / prediction) over `std`. For a limit, it is the expectation of that."""
+        return -self._terms(self.whitened(prediction))[1]
 
     def stabilized(self, prediction: Array) -> Array:
-        return np.array([np.log(prediction / self.values), 1 / prediction, -1 / prediction**2]) / self.std
+        slopes = self._slopes(prediction)
+        return np.array([self.whitened(prediction), slopes, -self.std * slopes**2])
 
     def tails(self, predictions: Array) -> Array:
-        return ndtr(np.multiply.outer([1, -1], self.residuals(np.maximum(predictions, 1e-30 * self.values))))
+        white = self.whitened(np.maximum(predictions, 1e-30 * self.numbers).T).T
+        below, above = ndtr(np.multiply.outer([-1, 1], white))
+        if self.sides is not None:  # a reading on the limit's side is an equal one
+            shift = np.where(self.sides < 0, -below, self.sides * above) / 2
+            below, above = below + shift, above - shift
+        return np.array([below, above])
 
     def at(self, prediction: Array) -> Misfit:
-        self._require_positive(prediction)
-        residuals, derivatives = self.residuals(prediction), 1 / (self.std * prediction)
-        hessian = diagonal(derivatives**2 * (1 + self.std * residuals))
-        return Misfit(
-            float(residuals @ residuals) / 2,
-            -residuals * derivatives,
-            hessian,
-            FactoredPSD.diagonal(derivatives**2),
+        self._require_positive(np.maximum(prediction, self._floors))
+        (terms, slopes, curvatures), derivatives = (
+            self._terms(self.whitened(prediction)),
+            self._slopes(prediction),
         )
+        fisher = curvatures * derivatives**2
+        hessian = diagonal(fisher - self.std * slopes * derivatives**2)
+        rows, _ = self._limit_rows()
+        fisher[rows] += LEAST_CURVATURE / (self.std[rows] * self.numbers[rows]) ** 2
+        return Misfit(float(terms.sum()), slopes * derivatives, hessian, FactoredPSD.diagonal(fisher))

@@ -43,6 +43,7 @@ def approximation_error(
 
     Both models are solved at draws of the prior. The mean of their differences is added to the posterior's model, and
     their covariance to its noise. The error is taken as Gaussian and as independent of the parameter.
+    At detection limits, what the measured rows do not explain of it is widened until it may count as independent.
 
     Args:
         posterior: The problem with the coarse or simplified model. Its noise must be Gaussian, real or complex.

@@ -6,6 +6,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
+from infdim_bayes.core.likelihoods.base import Likelihood
+from infdim_bayes.core.likelihoods.measured import NormalNoise
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.errors import InputError, RangeError, SolveError
 from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation, laplace
@@ -121,8 +123,7 @@ class Trials:
         best = self._best_fit()  # before `build`, since that may change a shared model
         try:
             posterior = self._posterior(logs)
-            is_same_noise = posterior.likelihood.log_constant == self.first.likelihood.log_constant
-            if posterior.weight != 1 and not is_same_noise:
+            if posterior.weight != 1 and not _is_same_noise(posterior.likelihood, self.first.likelihood):
                 raise InputError(
                     "the noise can be learned only with a weight of 1, since a weight changes the noise too"
                 )
@@ -165,6 +166,17 @@ class Trials:
                 _map_point(self._best) if self._best.posterior.prior.space == self.first.prior.space else None
             )
         return {"logs": logs, "evidences": np.array(list(self._evidences.values())), "centre": centre}
+
+
+def _is_same_noise(ours: Likelihood, other: Likelihood) -> bool:
+    """Compare the constants, and the noise of detection limits, which adds nothing to those."""
+    if (
+        isinstance(ours, NormalNoise)
+        and isinstance(other, NormalNoise)
+        and not np.array_equal(ours.std, other.std)
+    ):
+        return False
+    return ours.log_constant == other.log_constant
 
 
 def _can_start(posterior: Posterior, best: LaplaceApproximation) -> bool:
