@@ -25,6 +25,7 @@ from infdim_bayes.fem.direct_model import DirectModel
 from infdim_bayes.fem.domain import Domain
 from infdim_bayes.fem.equations.dirichlet import Dirichlet
 from infdim_bayes.fem.evaluate import coordinates, evaluate, transfer
+from infdim_bayes.fem.geometry.crs import set_crs
 from infdim_bayes.fem.pde.parameter import Regions, Scalars
 from infdim_bayes.fem.pde.sources import Load
 from infdim_bayes.fem.pde.steady import SteadyPDE
@@ -178,6 +179,7 @@ __all__ = [
     "ricker",
     "sample",
     "save",
+    "set_crs",
     "smc",
     "tabulate",
     "transfer",

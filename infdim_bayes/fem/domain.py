@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import ufl
@@ -14,8 +15,12 @@ from infdim_bayes.core.distributions.base import FieldLike
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.fem.geometry.boxes import bounding_boxes
+from infdim_bayes.fem.geometry.crs import crs_of
 from infdim_bayes.fem.systems.complex_values import field_of
 from infdim_bayes.runtime.collectives import all_ranks
+
+if TYPE_CHECKING:
+    from pyproj import CRS
 
 type Group = str | int
 """A group is given by its name or by its tag."""
@@ -63,6 +68,11 @@ class Domain:
         self._exterior_counts = self._count(
             facet_tags, np.isin(facet_tags.indices, exterior_facet_indices(mesh.topology))
         )
+
+    @property
+    def crs(self) -> "CRS | None":
+        """Return the coordinate system that `set_crs` or `read_mesh` gave the mesh, if any."""
+        return crs_of(self.mesh)
 
     def _count(self, tags: MeshTags, chosen: NDArray[np.bool_]) -> Counter[tuple[int, int]]:
         found = zip(*np.unique_counts(tags.values[chosen]), strict=True)

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.domain import Domain
 from infdim_bayes.fem.geometry.cell_maps import require_supported_cells
+from infdim_bayes.fem.geometry.crs import restore_crs, stored_crs
 from infdim_bayes.fem.geometry.ownership import has_one_cell
 from infdim_bayes.fem.periodic.joining import carried_entities, joined_mesh
 from infdim_bayes.fem.periodic.sides import joined_vertices
@@ -50,6 +51,7 @@ def periodic(mesh_or_domain: Mesh | Domain, shifts: ArrayLike) -> Mesh | Domain:
         vectors = _checked(shifts, mesh)
     require_same(mesh.comm, "shifts", vectors)
     joined = joined_mesh(mesh, joined_vertices(mesh, vectors))
+    restore_crs(joined, stored_crs(mesh))
     if not isinstance(domain := mesh_or_domain, Domain):
         return joined
     return domain._on(
