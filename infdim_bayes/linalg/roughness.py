@@ -4,8 +4,10 @@ As in the difference tables of Moré and Wild ("Estimating computational noise",
 smooth part, and what is left is noise if it stays the same on a shorter line.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -20,28 +22,43 @@ SHRINKAGE = 8.0
 """From one line to the next. The residual of a smooth function falls by its sixth power, and that of a kink by it."""
 EXACT = 1e-12
 """Noise below this share of the values is that of arithmetic in double precision."""
+RETREATS = (1.0, 0.95, 0.9)
+"""A point at which the function fails is tried again at these shares of its distance: it may fail at random."""
 
-_POWERS = np.vander(NODES, DEGREE + 1, increasing=True)
-_COEFFICIENTS = np.linalg.pinv(_POWERS)
+type Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
+"""Python's `map`, or one that makes the calls of its independent tasks at once."""
+
+_COEFFICIENTS = np.linalg.pinv(np.vander(NODES, DEGREE + 1, increasing=True))
+
+
+def retreating[T](function: Callable[[float], T], distance: float) -> tuple[float, T]:
+    """Return the first of the `RETREATS` from this distance at which the function works, and its value there."""
+    for share in RETREATS[:-1]:
+        with suppress(SolveError):
+            return share * distance, function(share * distance)
+    return RETREATS[-1] * distance, function(RETREATS[-1] * distance)
 
 
 @dataclass(frozen=True)
 class LineFit:
-    """A least-squares polynomial through a function's `values` at `span` times the `NODES`, entry by entry."""
+    """A least-squares polynomial through a function's `values` at `span` times the `nodes`, entry by entry."""
 
     span: float
     values: Array  # one row for each node
     slope: Array  # at zero
     noise: Array  # the standard deviation of the residuals
+    nodes: Array  # the `NODES`, some of which may have retreated
 
     @staticmethod
-    def of(function: Callable[[float], Array], span: float) -> "LineFit":
-        values = np.array([function(span * node) for node in NODES])
+    def of(function: Callable[[float], Array], span: float, each: Mapper = map) -> "LineFit":
+        found = list(each(lambda node: retreating(lambda t: function(span * t), node), NODES))
+        nodes, values = np.array([node for node, _ in found]), np.array([value for _, value in found])
+        powers = np.vander(nodes, DEGREE + 1, increasing=True)
         changes = values - values[len(NODES) // 2]
-        coefficients = _COEFFICIENTS @ changes
-        residuals = changes - _POWERS @ coefficients
+        coefficients = (_COEFFICIENTS if np.array_equal(nodes, NODES) else np.linalg.pinv(powers)) @ changes
+        residuals = changes - powers @ coefficients
         noise = np.hypot.reduce(residuals, axis=0) / np.sqrt(len(NODES) - DEGREE - 1)
-        return LineFit(span, values, coefficients[1] / span, noise)
+        return LineFit(span, values, coefficients[1] / span, noise, nodes)
 
     @property
     def variation(self) -> Array:
@@ -71,7 +88,9 @@ class LineFit:
         return self.noise <= EXACT * np.abs(self.values).max(axis=0)
 
 
-def measure_noise(function: Callable[[float], Array], span: float, lines: int = 12) -> LineFit | None:
+def measure_noise(
+    function: Callable[[float], Array], span: float, lines: int = 12, each: Mapper = map
+) -> LineFit | None:
     """Return the fit on the longest line, of half-length `span` or less, whose residuals are noise.
 
     A line on which the function raises `SolveError` is shortened. If it fails on all `lines`, the result is None.
@@ -79,7 +98,7 @@ def measure_noise(function: Callable[[float], Array], span: float, lines: int = 
     fits: list[LineFit] = []
     for level in range(lines):
         try:
-            fit = LineFit.of(function, span / SHRINKAGE**level)
+            fit = LineFit.of(function, span / SHRINKAGE**level, each)
         except SolveError:
             continue
         if fits and not fit.variation.any():

@@ -6,7 +6,7 @@ which applies the Hessian. Algorithms never see a state, a time step, a source o
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from mpi4py import MPI
 from infdim_bayes.core.distributions.base import ParameterLike
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.sensors import Sensors
+from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.linalg.counts import Counts
 from infdim_bayes.runtime.checks import Array
@@ -23,6 +24,18 @@ from infdim_bayes.runtime.groups import SINGLE_GROUP, Groups
 
 type DataOperator = Callable[[Array], Array]
 """A matrix on the data, applied to an array of shape (data, columns)."""
+type Solved = Linearization | SolveError
+"""A model at one of several parameters, or its failure there."""
+
+
+def attempt[T, R](step: Callable[[T], R], given: T | SolveError) -> R | SolveError:
+    """Return the step's result, or the failure of this step or of the one that should have `given` its input."""
+    if isinstance(given, SolveError):
+        return given
+    try:
+        return step(given)
+    except SolveError as error:
+        return error.with_traceback(None)  # whose frames would keep the solver's arrays alive
 
 
 @dataclass(frozen=True)
@@ -127,6 +140,7 @@ class Forward(ABC):
             the map is linear. Otherwise the second derivatives come from differences of the adjoint.
         may_jump: True if f may be discontinuous. `laplace` then compares its derivatives with its values.
         is_complex: True if the data are the real and imaginary parts of complex ones, by turns. `size` counts both.
+        workers: How many parameters `at_each` solves at once.
     """
 
     space: Space
@@ -139,6 +153,7 @@ class Forward(ABC):
     has_hessian = False
     may_jump = False
     is_complex = False
+    workers = 1
 
     @property
     def world(self) -> MPI.Comm:
@@ -160,6 +175,18 @@ class Forward(ABC):
             SolveError: On every rank, if the solve fails. Searches then shorten their step, and samplers reject it.
         """
 
+    def at_each(self, parameters: Block, *, derivatives: bool = False) -> Iterator[Solved]:
+        """Solve the model for several parameters: by default in turn, each when it is asked for.
+
+        Args:
+            parameters: Primal vectors.
+            derivatives: True says that derivatives will be asked for at each.
+
+        Returns:
+            For each column what `at` gives, which the caller closes; or the `SolveError` that it would raise.
+        """
+        return (attempt(self.at, parameters[column]) for column in range(parameters.width))
+
     def portion(self, groups: Groups) -> "Forward | None":
         """Return the map that gives this group's data and zero for the rest, or None if the data cannot be divided."""
         return None
@@ -176,7 +203,7 @@ class WrappedForward(Forward):
         self.inner, self.space, self.comm, self.groups = inner, inner.space, inner.comm, inner.groups
         self.size, self.parts, self.sensors = inner.size, inner.parts, inner.sensors
         self.costs, self.has_hessian, self.may_jump = inner.costs, inner.has_hessian, inner.may_jump
-        self.is_complex = inner.is_complex
+        self.is_complex, self.workers = inner.is_complex, inner.workers
 
 
 class Linearization(ABC):

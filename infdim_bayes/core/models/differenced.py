@@ -1,12 +1,21 @@
 """Second derivatives for a model that has only a tangent and an adjoint, by central differences of the adjoint."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 from mpi4py import MPI
 
 from infdim_bayes.core.distributions.prior import Prior
-from infdim_bayes.core.models.base import DataOperator, Forward, Linearization, Pullback, WrappedForward
+from infdim_bayes.core.models.base import (
+    DataOperator,
+    Forward,
+    Linearization,
+    Pullback,
+    Solved,
+    WrappedForward,
+)
+from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
 
@@ -31,6 +40,10 @@ class _Differenced(WrappedForward):
         return _Point(
             self, parameter, self.inner.at(parameter, near.inner if isinstance(near, _Point) else None)
         )
+
+    def at_each(self, parameters: Block, *, derivatives: bool = False) -> Iterator[Solved]:
+        for column, inner in enumerate(self.inner.at_each(parameters, derivatives=derivatives)):
+            yield inner if isinstance(inner, SolveError) else _Point(self, parameters[column], inner)
 
     def size_of(self, direction: Block) -> float:
         """Return the largest entry of one primal vector, in prior standard deviations."""

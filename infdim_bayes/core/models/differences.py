@@ -7,9 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
+from infdim_bayes.core.models.base import attempt
 from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.random import Stream
-from infdim_bayes.linalg.roughness import EXACT, LineFit, measure_noise
+from infdim_bayes.linalg.roughness import EXACT, LineFit, Mapper, measure_noise, retreating
 from infdim_bayes.runtime.checks import Array
 
 NOISE_SPAN = 0.02
@@ -26,22 +27,28 @@ class Differences:
 
     Args:
         precision: A lower bound on the function's relative error.
+        each: Runs the independent parts of the work, whose calls of the function it may make at once.
     """
 
     def __init__(
-        self, function: Callable[[Array], Array], center: Array, std: Array, precision: float
+        self,
+        function: Callable[[Array], Array],
+        center: Array,
+        std: Array,
+        precision: float,
+        each: Mapper = map,
     ) -> None:
         self._function, self._center, self._std, self._precision = function, center, std, precision
         random = Stream.BLACK_BOX_NOISE.key().generator()
         self._diagonal = std * random.choice([-1.0, 1.0], len(std)) * random.uniform(0.6, 1.0, len(std))
-        self._has_staircase = False
+        self._has_staircase, self._each = False, each
 
     @cached_property
     def _at_center(self) -> LineFit | None:
         return self._noise(self._center, self._diagonal, NOISE_SPAN)
 
     def _noise(self, x: Array, direction: Array, span: float) -> LineFit | None:
-        return measure_noise(lambda t: self._function(x + t * direction), span)
+        return measure_noise(lambda t: self._function(x + t * direction), span, each=self._each)
 
     def _is_smooth(self, fit: LineFit | None) -> bool:
         """Return whether short central differences will do. Large values that change little need longer steps too."""
@@ -60,10 +67,13 @@ class Differences:
         """Return the Jacobian at x, where the function has this `value` and the `noise` that `noise_at` gives."""
         lines = [_Line(self._function, x, value, index, std) for index, std in enumerate(self._std)]
         steps = self._short_steps(x, self._precision) / self._std
-        matrix = np.column_stack([self._slope(*each, noise) for each in zip(lines, steps, strict=True)])
+        slopes = self._each(
+            lambda index: self._slope(lines[index], float(steps[index]), noise), range(len(lines))
+        )
+        matrix = np.column_stack(list(slopes))
         for index in self._coarsely_read(x, value, ~matrix.any(axis=0)):
             line = lines[index]
-            if line.is_staircase() and (own := measure_noise(line.value_at, WIDEST_STEP)):
+            if line.is_staircase() and (own := measure_noise(line.value_at, WIDEST_STEP, each=self._each)):
                 matrix[:, index] = self._wide_difference(line, own)
                 self._has_staircase = True
         return matrix / self._std
@@ -78,21 +88,24 @@ class Differences:
         rounding = np.finfo(float).eps * np.abs(x / self._std).max()
         if self._has_staircase or rounding > 1e-8 * (steps / self._std).min():
             return None
-        changes = np.zeros((len(value), directions.shape[1]))
-        for column in np.flatnonzero(directions.any(axis=0)):
-            length = np.abs(directions[:, column] / self._std).max()
-            unit = directions[:, column] / length
-            line = _Line(self._function, x, value, slice(None), unit)
-            changes[:, column] = length * self._slope(line, 1 / np.abs(unit / steps).max(), noise)
-            if not changes[:, column].any():  # it may lie within one tread of a staircase
+
+        def change_along(direction: Array) -> Array:
+            length = np.abs(direction / self._std).max()
+            line = _Line(self._function, x, value, slice(None), direction / length)
+            return length * self._slope(line, 1 / np.abs(line.unit / steps).max(), noise)
+
+        changes, columns = np.zeros((len(value), directions.shape[1])), np.flatnonzero(directions.any(axis=0))
+        for column, change in zip(columns, self._each(change_along, directions.T[columns]), strict=True):
+            if not change.any():  # it may lie within one tread of a staircase
                 return None
+            changes[:, column] = change
         return changes
 
     def _slope(self, line: "_Line", short_step: float, noise: LineFit | None) -> Array:
         if noise is not None:
             return self._wide_difference(line, noise)
         rounding = self._precision * np.abs(line.value).max()
-        return central_difference(line.change, short_step, self._precision, rounding)
+        return central_difference(line.change, short_step, self._precision, rounding, self._each)
 
     def _coarsely_read(self, x: Array, value: Array, is_flat: np.ndarray) -> np.ndarray:
         """Return the unknowns without a slope, unless moving them all far shows that the function ignores them."""
@@ -116,9 +129,13 @@ class Differences:
         step = WIDEST_STEP * min(1.0, fit.span / NOISE_SPAN)
         slopes, errors = np.zeros(len(noise)), np.full(len(noise), np.inf)
         pending = np.ones(len(noise), bool)
+
+        def stencil(step: float) -> list[Array]:
+            return list(self._each(line.change, step * np.array([-2, -1, 1, 2])))
+
         for _ in range(10):
             try:
-                changes = [line.change(count * step) for count in (-2, -1, 1, 2)]
+                step, changes = retreating(stencil, step)
             except SolveError:
                 if step < fit.span / 8:
                     break
@@ -136,7 +153,7 @@ class Differences:
             if not pending.any():
                 break
             step *= float(np.clip(np.median(noise[pending] / truncation[pending]) ** 0.2 / 1.5, 0.03, 0.5))
-        return slopes if np.isfinite(errors).all() else _one_step(line.change, fit.span)[0]
+        return slopes if np.isfinite(errors).all() else _one_step(line.change, fit.span, self._each)[0]
 
     def of_gradient(
         self, gradient: Callable[[Array], Array], x: Array, value: Array, precision: float, size: float
@@ -203,26 +220,24 @@ def _five_point(changes: list[Array], noise: Array) -> tuple[Array, Array]:
 
 
 def central_difference(
-    change: Callable[[float], Array], step: float, precision: float, rounding: float
+    change: Callable[[float], Array], step: float, precision: float, rounding: float, each: Mapper = map
 ) -> Array:
     """Return the slope of `change` at zero, where it vanishes.
 
     The step shrinks while the function bends over it, as under a prior that is far too vague.
     """
     for _ in range(8):
-        slope, bend = _one_step(change, step)
+        step, (slope, bend) = retreating(lambda t: _one_step(change, t, each), step)
         if np.abs(bend).max() <= 100 * (np.cbrt(precision) * np.abs(slope * step).max() + rounding):
             break
         step /= 30
     return slope
 
 
-def _one_step(change: Callable[[float], Array], step: float) -> tuple[Array, Array]:
+def _one_step(change: Callable[[float], Array], step: float, each: Mapper) -> tuple[Array, Array]:
     """Return the slope and the second difference: central, or from one side if the function fails on the other."""
-    changes = {}
-    for side in (1, -1):
-        with suppress(SolveError):
-            changes[side] = change(side * step)
+    sides = zip((1, -1), each(lambda t: attempt(change, t), (step, -step)), strict=True)
+    changes = {side: found for side, found in sides if not isinstance(found, SolveError)}
     if len(changes) == 2:
         return (changes[1] - changes[-1]) / (2 * step), changes[1] + changes[-1]
     if not changes:

@@ -1,10 +1,17 @@
 """A model whose work is shared out over groups of ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from typing import Any
 
-from infdim_bayes.core.models.base import DataOperator, Forward, Linearization, Pullback, WrappedForward
+from infdim_bayes.core.models.base import (
+    DataOperator,
+    Forward,
+    Linearization,
+    Pullback,
+    Solved,
+    WrappedForward,
+)
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import collective_errors
@@ -39,6 +46,11 @@ class _Grouped(WrappedForward):
                 point.close()
             raise
         return _Point(point, self.groups, is_portion=self._portion is not None)
+
+    def at_each(self, parameters: Block, *, derivatives: bool = False) -> Iterator[Solved]:
+        if self.groups.are_synchronised:
+            return super().at_each(parameters)
+        return self.inner.at_each(parameters, derivatives=derivatives)
 
 
 class _Point(Linearization):

@@ -1,5 +1,7 @@
 """Users' matrices and complex data, as the real arrays and real operators that inference sees."""
 
+import subprocess
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +36,10 @@ def result_of(name: str, function: Callable[[Any], Any], argument: Any) -> np.nd
             result = function(argument)
     except (ArithmeticError, np.linalg.LinAlgError) as error:
         raise SolveError(f"{name} failed with {type(error).__name__}: {error}") from error
+    except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
+        printed = error.stderr or error.stdout or ""
+        log = printed.decode(errors="replace") if isinstance(printed, bytes) else printed
+        raise SolveError(f"{name} failed: {error}\n{log[-2000:]}".rstrip()) from error
     if type(result) is np.ndarray and result.dtype in (np.float64, np.complex128):
         return result.flatten()
     if (kind := np.asarray(result).dtype.kind) not in "fiuc":
@@ -99,3 +105,22 @@ class RealForm:
         vectors = paired(block) if self.takes_complex else block
         images = (self.matrix.T @ vectors.conj()).conj() if self.is_transposed else self.matrix @ vectors
         return interleaved(images) if self.gives_complex else np.ascontiguousarray(images.real, float)
+
+
+class Derivatives(ABC):
+    """The Jacobian at a point in all unknowns, part after part, of a model that applies it to whole blocks."""
+
+    has_hessian = False
+
+    @abstractmethod
+    def __matmul__(self, block: Array) -> Array:
+        """Apply the Jacobian."""
+
+    @property
+    @abstractmethod
+    def T(self) -> Any:
+        """Its transpose, as something with `@`."""
+
+    @abstractmethod
+    def hessian(self, weights: Array, direction: Array) -> Array:
+        """Apply the Hessian of `weights` . f to one vector, if the model `has_hessian`."""

@@ -1,6 +1,6 @@
 """Several models of one parameter as one, with their data one after the other."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import reduce
@@ -10,9 +10,9 @@ import numpy as np
 
 from infdim_bayes.core.distributions.base import ParameterLike
 from infdim_bayes.core.distributions.prior import Prior
-from infdim_bayes.core.models.base import DataOperator, Forward, Linearization, Model, Pullback
+from infdim_bayes.core.models.base import DataOperator, Forward, Linearization, Model, Pullback, Solved
 from infdim_bayes.core.sensors import SensorTable
-from infdim_bayes.errors import InputError
+from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.linalg.counts import Counts
 from infdim_bayes.linalg.spaces import widest
@@ -105,6 +105,7 @@ class _Stacked(Forward):
         self.may_jump = any(each.may_jump for each in maps)
         self.is_complex = all(each.is_complex for each in maps)
         self.groups = common(each.groups for each in maps)
+        self.workers = max(each.workers for each in maps)
 
     def portion(self, groups: Groups) -> Forward | None:
         """Divide each model's sources if all have enough, which is the more even, and otherwise the models."""
@@ -130,6 +131,20 @@ class _Stacked(Forward):
             ]
             opened.pop_all()
         return _StackedPoint(points, self.space)
+
+    def at_each(self, parameters: Block, *, derivatives: bool = False) -> Iterator[Solved]:
+        if self.workers == 1:
+            yield from super().at_each(parameters)
+            return
+        members = [each.at_each(parameters, derivatives=derivatives) for each in self._maps]
+        for solved in zip(*members, strict=True):
+            points = [each for each in solved if not isinstance(each, SolveError)]
+            if len(points) == len(solved):
+                yield _StackedPoint(points, self.space)
+                continue
+            for point in points:
+                point.close()
+            yield next(each for each in solved if isinstance(each, SolveError))
 
 
 class _ZeroPlaceholder(Forward, Linearization, Pullback):

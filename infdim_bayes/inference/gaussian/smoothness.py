@@ -15,7 +15,7 @@ from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.optimize.stationary import blindness, unseen_unknowns
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Stream
-from infdim_bayes.linalg.roughness import NODES, SHRINKAGE, LineFit
+from infdim_bayes.linalg.roughness import SHRINKAGE, LineFit
 from infdim_bayes.runtime.checks import Array
 
 PROBE_SPAN = 2.0
@@ -120,7 +120,7 @@ def _largest_jump(change: Callable[[float], Array], fit: LineFit) -> float:
 
     The change of a continuous function halves at each step, and then the result is zero.
     """
-    abscissae = fit.span * NODES
+    abscissae = fit.span * fit.nodes
     slopes = np.diff(fit.values, axis=0) / np.diff(abscissae)[:, None]
     trend = np.median(slopes, axis=0)
     first = int(np.argmax(np.linalg.norm(slopes - trend, axis=1) * np.diff(abscissae)))

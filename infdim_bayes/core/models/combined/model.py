@@ -1,7 +1,7 @@
 """A model whose data are a function of another's, with its derivatives by the chain rule."""
 
 import copy
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, cast
@@ -19,7 +19,9 @@ from infdim_bayes.core.models.base import (
     Linearization,
     Model,
     Pullback,
+    Solved,
     WrappedForward,
+    attempt,
 )
 from infdim_bayes.core.models.combined.data_maps import AffineMap, DataMap, FunctionMap
 from infdim_bayes.core.models.combined.labels import CombinedLabels
@@ -199,7 +201,14 @@ class _Chain(WrappedForward):
         return fits and len(SensorTable(inner.sensors, inner.size).places()) <= self.size
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
-        inner = self.inner.at(parameter, near.inner if isinstance(near, _Point) else None)
+        return self._point(self.inner.at(parameter, near.inner if isinstance(near, _Point) else None))
+
+    def at_each(self, parameters: Block, *, derivatives: bool = False) -> Iterator[Solved]:
+        return (
+            attempt(self._point, inner) for inner in self.inner.at_each(parameters, derivatives=derivatives)
+        )
+
+    def _point(self, inner: Linearization) -> Linearization:
         try:
             return _Point(self, inner)
         except BaseException:
