@@ -3,6 +3,7 @@
 import numpy as np
 import scipy.sparse
 from dolfinx.mesh import Mesh
+from petsc4py import PETSc
 
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
@@ -47,6 +48,13 @@ class PointOperator:
     def owned_rows(self) -> scipy.sparse.csr_array:
         """Return this rank's rows of the matrix, with a column for each unknown on all ranks."""
         return self._matrix.owned_rows()
+
+    def owned_columns(self) -> scipy.sparse.csr_array:
+        """Return all rows of the matrix, with a column for each unknown that this rank owns. Collective."""
+        transposed = self._matrix.mat.transpose(PETSc.Mat())
+        starts, rows, values = transposed.getValuesCSR()
+        transposed.destroy()
+        return scipy.sparse.csc_array((values, rows, starts), (self.size, self.space.local_size)).tocsr()
 
     def transpose(self, weights: Array) -> Block:
         """Return the dual vectors of point loads with these weights. Collective."""

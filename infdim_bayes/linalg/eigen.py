@@ -21,6 +21,8 @@ BLOCK_WIDTH = 16
 """The number of random probes, and so the width of Lanczos's blocks. Wider ones need more solves, each cheaper."""
 STIFF = 1e8
 """Beside a larger eigenvalue, rounding errors in a Gram or Lanczos matrix reach the eigenvalues that matter."""
+ROWS_AT_ONCE = 2048
+"""Columns are combined in their own memory by so many rows, which the processor's cache holds. It is by judgement."""
 
 
 @stored_as("Spectrum", "values", "vectors", "log_det", "effective_dimension", "log_det_error", "left_out")
@@ -71,13 +73,15 @@ def axes_beyond(block: Block, basis: Block, mass: Operator, floor: float, most: 
     return block
 
 
-def factored_spectrum(factor: Block, mass: Operator, tolerance: float, max_rank: int | None) -> Spectrum:
-    """Return the complete spectrum of H = F F*, for F with few columns."""
+def factored_spectrum(
+    factor: Block, mass: Operator, tolerance: float, max_rank: int | None, *, overwrite: bool = False
+) -> Spectrum:
+    """Return the complete spectrum of H = F F*, for F with few columns. The vectors may `overwrite` F."""
     comm = factor.space.comm
     values, rotation = shared_eigh(comm, gram(factor, mass))
     if is_stiff := values[0] > STIFF:
         # The Gram matrix has lost the small eigenvalues. That of the rotated columns is graded, and has not.
-        factor = factor @ rotation
+        factor = _combined(factor, rotation, overwrite)
         graded = gram(factor, mass)
         lengths = np.sqrt(np.maximum(graded.diagonal(), np.finfo(float).tiny))
         squares, axes = shared_eigh(comm, graded / lengths / lengths[:, None])
@@ -87,7 +91,7 @@ def factored_spectrum(factor: Block, mass: Operator, tolerance: float, max_rank:
     values = np.maximum(values, 0.0)
     _require_resolution(values[0], tolerance)
     kept = _kept(values, tolerance, max_rank)
-    vectors = factor @ (rotation[:, kept] / np.sqrt(values[kept]))
+    vectors = _combined(factor, rotation[:, kept] / np.sqrt(values[kept]), overwrite or is_stiff)
     return Spectrum(
         values[kept],
         _reorthonormalized(vectors, mass) if is_stiff else vectors,
@@ -96,16 +100,27 @@ def factored_spectrum(factor: Block, mass: Operator, tolerance: float, max_rank:
     )
 
 
+def _combined(block: Block, coefficients: Array, overwrite: bool) -> Block:
+    """Return `block @ coefficients`. It may `overwrite` the block, unless much of that memory would then lie idle."""
+    width = coefficients.shape[1]
+    if not overwrite or width < 0.75 * block.width:
+        return block @ coefficients
+    for rows in slices(len(block.array), ROWS_AT_ONCE):
+        block.array[rows, :width] = (coefficients.T @ block.array[rows].T).T
+    return block[:width]
+
+
 def _reorthonormalized(vectors: Block, mass: Operator) -> Block:
-    """Return the Cholesky QR of vectors that are nearly orthonormal, with the stiffest first.
+    """Return the Cholesky QR of vectors that are nearly orthonormal, with the stiffest first, in their memory.
 
     A trace of a stiff vector in a later one would outweigh the tiny variance along it.
     """
     matrix = gram(vectors, mass)
-    return vectors @ on_root(
+    inverse = on_root(
         vectors.space.comm,
         lambda: scipy.linalg.solve_triangular(scipy.linalg.cholesky(matrix), np.eye(len(matrix))),
     )
+    return _combined(vectors, inverse, overwrite=True)
 
 
 def _require_resolution(largest: float, tolerance: float) -> None:
@@ -159,7 +174,7 @@ def krylov_spectrum(
         fresh = np.linalg.eigvalsh(lanczos.matrix[before : lanczos.done, before:])
         if np.abs(fresh).max(initial=0) < tolerance / 2:
             break
-    values, rotation, _ = lanczos.ritz()
+    values, rotation = lanczos.ritz()
     kept = _kept(lanczos.spectrum_so_far(), tolerance, max_rank)
     kept = kept[len(kept) - len(values) :]
     vectors = lanczos.basis[: lanczos.done] @ rotation[:, kept]
@@ -210,6 +225,8 @@ class _Lanczos:
         self._store = self.basis = state.basis
         self.matrix, self.done, self.products = state.matrix, state.done, state.products
         self.locked = state.locked
+        self._largest = float(np.abs(self.matrix).max(initial=0.0))
+        self._ritz: tuple[Array, Array] = np.zeros(0), np.zeros((0, 0))
 
     @property
     def state(self) -> Krylov:
@@ -218,12 +235,11 @@ class _Lanczos:
     @property
     def rounding(self) -> float:
         """The error of the matrix if it matters, and otherwise zero."""
-        largest = float(np.abs(self.matrix).max(initial=0.0))
-        return 1e-14 * largest if largest > max(STIFF, 1e12 * self._tolerance) else 0.0
+        return 1e-14 * self._largest if self._largest > max(STIFF, 1e12 * self._tolerance) else 0.0
 
     def deflated(self) -> Krylov:
         """Return an empty space, with the eigenpairs within six decades of the largest locked."""
-        values, rotation, _ = self.ritz()
+        values, rotation = self.ritz()
         _require_resolution(values[0], self._tolerance)
         count = int(np.sum(values > 1e-6 * values[0]))
         values, vectors = values[:count], self.basis[: self.done] @ rotation[:, :count]
@@ -242,9 +258,17 @@ class _Lanczos:
         fresh = self.basis[self.done :]
         if not fresh.width:
             return
-        images = self._images(self._mass(fresh))
-        self._extend(images)
-        self.matrix = np.hstack([self.matrix, self.basis.pair(self._mass(images))])
+        images, old = self._images(self._mass(fresh)), self.basis.width
+        floor = self._floor(images)
+        # By symmetry, all but rounding errors lie along the block itself and the vectors that it is coupled to.
+        first = np.flatnonzero(self.matrix[self.done :].any(axis=0)).min(initial=self.done)
+        nearby = self.basis[first:].pair(self._mass(images))
+        images = images - self.basis[first:] @ nearby
+        along = self._extend(images, floor)
+        along[first:] += nearby
+        columns = np.vstack([along, self.basis[old:].pair(self._mass(images))])
+        self._largest = max(self._largest, float(np.abs(columns).max()))
+        self.matrix = np.hstack([self.matrix, columns])
         self.done += fresh.width
 
     def unresolved(self) -> float:
@@ -258,28 +282,39 @@ class _Lanczos:
         Beyond the basis H is small, so a second-order expansion serves, with Hutchinson's estimates of
         that part's trace and squared Frobenius norm.
         """
-        values, _, couplings = self.ritz()
+        log_det, dimension = on_root(noise.space.comm, self._sums) if self.done else (0.0, 0.0)
         known = self.basis[: self.done]
         noise = noise - self._mass(known @ known.pair(noise))
-        images = self._project(self._images(noise), known)
+        images = self._project(self._images(noise), known)[0]
         traces = images.pair_columns(noise)
         square = images.pair_columns(self._mass(images)).mean()
-        self._extend(images)
-        leaks = np.sum(couplings**2, axis=0)
-        log_det = np.log1p(values).sum() - leaks.sum() + traces.mean() - square / 2
-        dimension = np.sum((values - leaks) / (1 + values)) - leaks.sum() + traces.mean() - square
+        self._extend(images, self._floor(images))
+        log_det, dimension = log_det + traces.mean() - square / 2, dimension + traces.mean() - square
         return float(log_det), float(dimension), float(np.sqrt(2 * square / noise.width))
 
-    def ritz(self) -> tuple[Array, Array, Array]:
-        """Return the Ritz values, their vectors' coefficients, and their residuals over sqrt(1 + value)."""
+    def _sums(self) -> tuple[float, float]:
+        """Return the sums that `Spectrum` holds, within the basis and to second order in its coupling to the rest."""
+        shifted = self._square() + np.eye(self.done)
+        root, status = scipy.linalg.lapack.dpotrf(shifted, lower=True)
+        if status:
+            raise _indefinite(np.linalg.eigvalsh(shifted)[0] - 1)
+        inverse = scipy.linalg.lapack.dtrtri(root, lower=True)[0]
+        couplings = inverse @ self.matrix[self.done :].T
+        leak = np.sum(couplings**2)
+        dimension = self.done - np.sum(inverse**2) - np.sum((inverse.T @ couplings) ** 2)
+        return 2 * np.log(root.diagonal()).sum() - leak, dimension - leak
+
+    def _square(self) -> Array:
         square = self.matrix[: self.done]
-        values, rotation = shared_eigh(self.basis.space.comm, (square + square.T) / 2)
-        if len(values) and values[-1] <= -1 - 1e6 * self.rounding:
-            raise SolveError(
-                f"the Hessian is not positive definite here (an eigenvalue is {values[-1]:.3g}, below -1), so "
-                "this point is no minimum and has no Laplace approximation; pass another start"
-            )
-        return values, rotation, self.matrix[self.done :] @ rotation / np.sqrt(np.maximum(1 + values, 1e-16))
+        return (square + square.T) / 2
+
+    def ritz(self) -> tuple[Array, Array]:
+        """Return the Ritz values, and their vectors' coefficients."""
+        if len(self._ritz[0]) != self.done:
+            self._ritz = shared_eigh(self.basis.space.comm, self._square())
+        if self.done and (least := self._ritz[0][-1]) <= -1 - 1e6 * self.rounding:
+            raise _indefinite(least)
+        return self._ritz
 
     def _images(self, duals: Block) -> Block:
         self.products += duals.width
@@ -287,31 +322,50 @@ class _Lanczos:
             for _ in range(2):
                 duals = duals - self._mass(self.locked.vectors @ self.locked.vectors.pair(duals))
         images = Block.join([self._apply(duals[part]) for part in slices(duals.width)])
-        return images if self.locked is None else self._project(images, images[:0])
+        return self._unlocked(images)
 
-    def _project(self, block: Block, basis: Block) -> Block:
-        """Remove the parts along the `basis`, and along the locked vectors."""
-        if self.locked is not None:
-            block = block - self.locked.vectors @ self.locked.vectors.pair(self._mass(block))
-        return block - basis @ basis.pair(self._mass(block))
+    def _unlocked(self, block: Block) -> Block:
+        """Remove the parts along the locked vectors."""
+        if self.locked is None:
+            return block
+        return block - self.locked.vectors @ self.locked.vectors.pair(self._mass(block))
 
-    def _extend(self, block: Block) -> None:
-        """Add the span of `block`. A Gram matrix resolves few digits, so each pass takes the longest part."""
+    def _project(self, block: Block, basis: Block) -> tuple[Block, Array]:
+        """Remove the parts along the locked vectors and the `basis`. Return the rest, and the latter's coefficients."""
+        block = self._unlocked(block)
+        along = basis.pair(self._mass(block))
+        return block - basis @ along, along
+
+    def _floor(self, images: Block) -> float:
+        """Return the squared length below which what is new in these images is negligible, or mere rounding."""
+        return max((1e-3 * self._tolerance) ** 2, 1e-28 * images.pair_columns(self._mass(images)).max())
+
+    def _extend(self, block: Block, floor: float) -> Array:
+        """Add the span of `block`, and return its coefficients in the basis as that was.
+
+        A Gram matrix resolves few digits, so each pass takes the longest part. That is projected a second time only
+        if the first has cancelled digits, since each projection reads the whole basis twice.
+        """
         space = block.space
         limit = min(
             self.basis.width + block.width, space.size - (len(self.locked.values) if self.locked else 0)
         )
-        floor = max((1e-3 * self._tolerance) ** 2, 1e-28 * block.pair_columns(self._mass(block)).max())
+        block, coefficients = self._project(block, self.basis)
+        along = coefficients
         while self.basis.width < limit:
-            block = self._project(block, self.basis)
             squares, axes = shared_eigh(space.comm, gram(block, self._mass))
             count = min(np.sum(squares > max(floor, 1e-10 * squares[0])), limit - self.basis.width)
             if not count:
                 break
-            new = self._project(block @ (axes[:, :count] / np.sqrt(squares[:count])), self.basis)
+            new, least = block @ (axes[:, :count] / np.sqrt(squares[:count])), squares[count - 1]
+            if self.locked or least < max(np.sum(along**2), 1e-3 * squares[0]):
+                new = self._project(new, self.basis)[0]
             squares, axes = shared_eigh(space.comm, gram(new, self._mass))
             if sound := np.sum(squares > 0.25):  # else rounding had left them inside the basis
                 self._append(new @ (axes[:, :sound] / np.sqrt(squares[:sound])))
+            if self.basis.width < limit:
+                block, along = self._project(block, self.basis)
+        return coefficients
 
     def _append(self, new: Block) -> None:
         old, width = self.basis.width, self.basis.width + new.width
@@ -321,6 +375,13 @@ class _Lanczos:
         self._store.array[:, old:width] = new.array
         self.basis = self._store[:width]
         self.matrix = np.vstack([self.matrix, np.zeros((new.width, self.matrix.shape[1]))])
+
+
+def _indefinite(least: float) -> SolveError:
+    return SolveError(
+        f"the Hessian is not positive definite here (an eigenvalue is {least:.3g}, below -1), so "
+        "this point is no minimum and has no Laplace approximation; pass another start"
+    )
 
 
 def shared_eigh(comm: MPI.Comm, matrix: Array) -> tuple[Array, Array]:

@@ -14,6 +14,8 @@ from problems import aquifer, darcy2d, expected
 
 import infdim_bayes as ib
 from infdim_bayes.extend import Likelihood, Misfit
+from infdim_bayes.inference.optimize.hessian_spectrum import misfit_spectrum
+from infdim_bayes.inference.transport import fitting
 
 ITSELF = ib.CallableModel(np.ravel)
 
@@ -349,6 +351,18 @@ def test_the_result_is_saved_extended_compared_and_shown(comm, folder):
     places = ib.Points([[0.25], [0.9]])
     read = ib.predict(direct, ib.DirectModel(parameter=posterior.prior.space.functions, observe=places))
     assert_allclose(ib.tabulate(direct, places)[["mean", "std"]].T, [read.mean, read.std])
+
+
+@pytest.mark.parametrize("options", [{}, {"hessian": "full"}])
+def test_a_map_takes_the_eigenpairs_of_its_start_only_if_they_are_gauss_newtons(options, monkeypatch):
+    posterior, spectra = rod(MPI.COMM_SELF, std=0.02), []
+    start, exact = ib.laplace(posterior, **options), ib.laplace(posterior).eigenvalues
+    monkeypatch.setattr(
+        fitting, "misfit_spectrum", lambda *given: spectra.append(1) or misfit_spectrum(*given)
+    )
+    result = ib.transport(posterior, 8, seed=0, start=start, searches=0, anneal=False)
+    assert len(spectra) == len(options)
+    assert_allclose(result.hessian_eigenvalues(), exact)
 
 
 def test_resampling_follows_the_weights():

@@ -3,10 +3,10 @@
 Step k solves R(u_k, u_k-1, m) = 0. With A, B and C the derivatives of R in those three:
 
     tangent    du_k = -A^-1 (B du_k-1 + C dm)
-    adjoint    p_k = -A^-T (what the sensors put on u_k + B' p_k+1),  and the gradient gains C' p_k
+    adjoint    p_k = A^-T (what the sensors put on u_k - B' p_k+1),  and the gradient gains -C' p_k
 
 A Hessian product is a tangent sweep, then a second-order adjoint sweep, whose loads also have the second
-derivatives of p_k . R. A load that depends on m is one more term of R.
+derivatives of -p_k . R. A load that depends on m is one more term of R.
 """
 
 from collections.abc import Callable, Iterable
@@ -19,16 +19,18 @@ from infdim_bayes.core.models.base import DataOperator, Linearization, Pullback
 from infdim_bayes.core.models.revolve import Trajectory
 from infdim_bayes.fem.forms import Assemblable, Variable
 from infdim_bayes.fem.pde.forward import MIN_SLOTS, ForwardSolution, StepStates, SweepColumns
-from infdim_bayes.fem.pde.observation import BlocksByVariable, DualTerms, hessian_terms
+from infdim_bayes.fem.pde.observation import BlocksByVariable, DualTerms, Selection, hessian_terms
 from infdim_bayes.fem.pde.sources import Term
 from infdim_bayes.fem.pde.step_cache import StepCache
-from infdim_bayes.linalg.blocks import SLICE_WIDTH, Block
+from infdim_bayes.linalg.blocks import SLICE_WIDTH, Block, slices
 from infdim_bayes.linalg.sparse import SparseMatrix
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import allreduce_sum
 
 type StatesAndTangents = tuple[Block | None, Block | None]
 """These are a step's u, with a column for each source, and its du, with one for each column of the sweep."""
+type WeightedReadings = list[tuple[slice, Selection, Array]]
+"""This has each span of a sweep's columns whose state is read, with the selection and the weights of its data."""
 
 
 class PDELinearization(Linearization):
@@ -49,14 +51,12 @@ class PDELinearization(Linearization):
     def transpose(self, weights: Array) -> Block:
         """Return J' times the weights. Only the sources and the steps that a column concerns are solved for."""
         model = self.model
-        last_steps = np.full((len(model.sources), weights.shape[1]), -1)
-        for (step, source), selection in model.observation.selections.items():  # in the order of the steps
-            last_steps[source, weights[selection.rows].any(axis=0)] = step
+        sources, targets, last_steps = model.observation.reach(weights)
         gradients = model.parameter.zero_duals(weights.shape[1])
-        for columns in SweepColumns.where(last_steps >= 0):
+        for batch in slices(len(sources)):
+            columns = SweepColumns(sources[batch], targets[batch])
             sweep = AdjointSweep(self, columns, weights, gradients)
-            last = max(last_steps[source, columns.targets[span]].max() for source, span in columns.by_source)
-            for current in self.solution.steps_backwards(int(last)):
+            for current in self.solution.steps_backwards(int(last_steps[batch].max()), columns.sources):
                 sweep.step(current)
         return model.parameter.lift_transpose(gradients)
 
@@ -67,16 +67,15 @@ class PDELinearization(Linearization):
         """Return J' times one column of weights, and the adjoint states of every step, for all sources."""
         gradients = self.model.parameter.zero_duals(1)
         sweep = AdjointSweep(self, self.solution.all_sources, weights, gradients)
-        adjoints = {each.step: sweep.step(each) for each in self.solution.steps_backwards(self.model.steps)}
+        steps = self.solution.steps_backwards(self.model.steps, self.solution.all_sources.sources)
+        adjoints = {each.step: sweep.step(each) for each in steps}
         return self.model.parameter.lift_transpose(gradients), adjoints
 
     def solve_adjoint(
-        self, current: StepStates, columns: SweepColumns, loads: Block, receiver_weights: Array | None
+        self, current: StepStates, columns: SweepColumns, loads: Block, readings: WeightedReadings | None
     ) -> Block:
-        """Return -A^-T `loads`. If only the receivers made the loads, their weights are given too."""
-        adjoints = self.solution.solve_linearized(current, columns, loads, transpose=True)
-        np.negative(adjoints.array, out=adjoints.array)
-        return adjoints
+        """Return A^-T `loads`. If only the `readings` made the loads, they are given too."""
+        return self.solution.solve_linearized(current, columns, loads, transpose=True)
 
     def tangent_sweeps(
         self, directions: Block, *, keep: bool = False
@@ -99,7 +98,7 @@ class PDELinearization(Linearization):
 
         def advance(step: int, before: StatesAndTangents) -> StatesAndTangents:
             old, du_old = before
-            current = StepStates(step, old, self.solution.trajectory.state(step, old))
+            current = StepStates(step, old, self.solution.states(step, old, columns.sources))
             if step == 0 and not self.model.initial_equation:
                 return current.new, None
             loads = self.tangent_loads(current, columns, dm, du_old)
@@ -111,29 +110,37 @@ class PDELinearization(Linearization):
         self, current: StepStates, columns: SweepColumns, dm: BlocksByVariable, du_old: Block | None
     ) -> Block:
         """Return -(B du_k-1 + C dm)."""
-        loads = self.model.state_space.zeros(columns.width, dual=True)
+        spans = []
         for source, span in columns.by_source:
-            perturbations = self.perturbations(columns, span, dm, du_old, None)
-            for residual, weights in self.solution.terms(current.step, source):
+            perturbations, total = self.perturbations(columns, span, dm, du_old, None), None
+            for residual, factors in self.solution.terms(current.step, source):
                 for variable, form in residual.jacobians.items():
                     term = self.solution.assembled(current, source, form) @ perturbations[variable]
-                    loads.array[:, span] -= weights * term.array
-        return loads
+                    if factors is not None:
+                        term.array *= factors
+                    if total is None:
+                        total = term
+                    else:
+                        total.array += term.array
+            spans.append(total or self.model.state_space.zeros(span.stop - span.start, dual=True))
+        loads = np.concatenate([each.array.T for each in spans]).T if len(spans) > 1 else spans[0].array
+        return Block(self.model.state_space, np.negative(loads, out=loads), dual=True)
 
     def observe_tangents(
         self, current: StepStates, columns: SweepColumns, dm: BlocksByVariable, du: Block | None, data: Array
     ) -> None:
         """Add this rank's contribution to the perturbations of the `data`, from this step."""
-        observation = self.model.observation
         for source, span in columns.by_source:
-            if selection := observation.at(current.step, source):
-                values = np.zeros((observation.receiver_count, span.stop - span.start))
-                perturbations = self.perturbations(columns, span, dm, None, du)
-                for numbers, receivers in observation.active(selection):
-                    receivers.add_tangent(
-                        self.solution.assembler(current, source), perturbations, values[numbers]
-                    )
-                data[np.ix_(selection.rows, columns.targets[span])] += selection.matrix @ values
+            if selection := self.model.observation.at(current.step, source):
+                perturbations = (
+                    self.perturbations(columns, span, dm, None, du) if selection.functionals else {}
+                )
+                data[columns.entries_of(selection.rows, span)] += selection.tangent(
+                    self.solution.assembler(current, source),
+                    None if du is None else du[span],
+                    perturbations,
+                    span.stop - span.start,
+                )
 
     def perturbations(
         self, columns: SweepColumns, span: slice, dm: BlocksByVariable, du_old: Block | None, du: Block | None
@@ -152,7 +159,7 @@ class AdjointSweep:
     Args:
         linearization: The derivatives to use.
         columns: The batch.
-        weights: The weights of the data, with the caller's columns.
+        weights: The weights of the data, with the caller's columns; None if all are zero.
         gradients: The dual vectors of the parameter's fields, to which each step adds; None if they are not wanted.
         next_loads: What later steps have put on the state of the step that comes next. By default, zero.
     """
@@ -161,63 +168,58 @@ class AdjointSweep:
         self,
         linearization: PDELinearization,
         columns: SweepColumns,
-        weights: Array,
+        weights: Array | None,
         gradients: BlocksByVariable | None,
         next_loads: Block | None = None,
     ) -> None:
         self._linearization, self._columns = linearization, columns
         self._weights, self._gradients = weights, gradients
-        self.next_loads = next_loads or linearization.model.state_space.zeros(columns.width, dual=True)
-
-    def receiver_weights(self, current: StepStates, source: int, span: slice) -> Array | None:
-        """Return the weights on the receivers for this step and source, or None if no datum reads that state."""
-        selection = self._linearization.model.observation.at(current.step, source)
-        if selection is None:
-            return None
-        return selection.transposed @ self._weights[np.ix_(selection.rows, self._columns.targets[span])]
+        self.next_loads = next_loads
 
     def step(self, current: StepStates, extra: Callable[[int, slice], DualTerms] | None = None) -> Block:
         """Return the adjoint states of this step. `extra(source, span)` gives further terms of the loads."""
         solution, model, columns = self._linearization.solution, self._linearization.model, self._columns
-        loads, self.next_loads = self.next_loads, model.state_space.zeros(columns.width, dual=True)
+        loads = self.next_loads or model.state_space.zeros(columns.width, dual=True)
+        self.next_loads = model.state_space.zeros(columns.width, dual=True) if model.old_state else None
 
-        def add(terms: Iterable[tuple[Variable, Block]], span: slice) -> None:
+        def add(terms: Iterable[tuple[Variable, Block]], span: slice, operation: np.ufunc = np.add) -> None:
             for variable, block in terms:
                 if variable is model.state:
-                    loads.array[:, span] += block.array
-                elif variable is model.old_state:
-                    self.next_loads.array[:, span] += block.array
+                    _update(loads, span, operation, block)
+                elif variable is model.old_state and self.next_loads:
+                    _update(self.next_loads, span, operation, block)
                 elif self._gradients:
-                    self._gradients[variable].array[:, columns.targets_of(span)] += block.array
+                    _update(self._gradients[variable], columns.targets_of(span), operation, block)
 
-        on_receivers = np.zeros((model.observation.receiver_count, columns.width))
+        readings: WeightedReadings = []
         for source, span in columns.by_source:
-            if (weights := self.receiver_weights(current, source, span)) is not None:
-                on_receivers[:, span] = weights
-                for numbers, receivers in model.observation.receivers:
-                    if weights[numbers].any():
-                        add(
-                            receivers.adjoint_terms(solution.assembler(current, source), weights[numbers]),
-                            span,
-                        )
+            if self._weights is not None and (selection := model.observation.at(current.step, source)):
+                weights = self._weights[columns.entries_of(selection.rows, span)]
+                readings.append((span, selection, weights))
+                selection.add_point_loads(weights, loads.array[:, span])
+                for functional, own in selection.weighted_functionals(weights):
+                    for variable, gradient in functional.gradients.items():
+                        add([(variable, solution.assembled(current, source, gradient) @ own)], span)
             if extra:
                 add(extra(source, span), span)
-        adjoints = self._linearization.solve_adjoint(current, columns, loads, None if extra else on_receivers)
+        adjoints = self._linearization.solve_adjoint(current, columns, loads, None if extra else readings)
 
-        equation = solution.equation(current.step)
         for source, span in columns.by_source:
             for residual, factors in solution.terms(current.step, source):
                 for variable, form in residual.jacobians.items():
                     if self._gradients or variable is model.old_state:
-                        multipliers = adjoints[span]
-                        # Without such conditions, the adjoint states vanish on the Dirichlet rows.
-                        if equation.has_parameter_dependent_bcs or residual is not equation.free_block:
-                            multipliers = multipliers * factors
-                        add(
-                            [(variable, solution.assembled(current, source, form).transpose(multipliers))],
-                            span,
-                        )
+                        multipliers = adjoints[span] if factors is None else adjoints[span] * factors
+                        term = solution.assembled(current, source, form).transpose(multipliers)
+                        add([(variable, term)], span, np.subtract)
         return adjoints
+
+
+def _update(sums: Block, columns: slice | np.ndarray, operation: np.ufunc, term: Block) -> None:
+    """Add the term to these columns or subtract it, in place."""
+    part = sums.array[:, columns]
+    operation(part, term.array, out=part)
+    if not isinstance(columns, slice):
+        sums.array[:, columns] = part
 
 
 class _PDEPullback(Pullback):
@@ -266,7 +268,7 @@ class _PDEPullback(Pullback):
         residuals += [load for source in model.sources for load, _ in source.varying_loads]
         if any(residual.hessians for residual in residuals):
             return True
-        return any(receivers.hessians for _, receivers in model.observation.receivers)
+        return any(functional.hessians for _, functional in model.observation.receivers)
 
     def _second_order_sweep(
         self,
@@ -277,7 +279,12 @@ class _PDEPullback(Pullback):
     ) -> None:
         """Take `sweep` through all steps, with the second derivatives applied to the tangents as extra loads."""
         linearization, model = self._linearization, self._linearization.model
-        first_order = AdjointSweep(linearization, self._solution.all_sources, self._weights, None)
+        first_order = AdjointSweep(
+            linearization, SweepColumns.of_sources(columns.sources), self._weights, None
+        )
+        first = (
+            columns.sources.start if self._adjoints is None else 0
+        )  # the source of the first adjoint state
 
         def extra(
             current: StepStates,
@@ -288,8 +295,7 @@ class _PDEPullback(Pullback):
             span: slice,
         ) -> DualTerms:
             perturbations = linearization.perturbations(columns, span, dm, du_old, du)
-            weights = first_order.receiver_weights(current, source, slice(source, source + 1))
-            return self._hessian_terms(current, source, adjoints[source], weights, perturbations)
+            return self._hessian_terms(current, source, adjoints[source - first], perturbations)
 
         initial = [(0, (None, None), tangents.state(0, (None, None)))] if model.initial_equation else []
         for step, (old, du_old), (new, du) in chain(tangents.backwards(model.steps), initial):
@@ -302,15 +308,14 @@ class _PDEPullback(Pullback):
         current: StepStates,
         source: int,
         adjoint: Block,
-        weights: Array | None,
         perturbations: BlocksByVariable,
     ) -> DualTerms:
-        """Yield the second derivatives of p . R and of the weighted readings, applied to the perturbations."""
+        """Yield the second derivatives of -p . R and of the weighted readings, applied to the perturbations."""
         solution = self._solution
 
-        def assembled(residual: Term, factors: Array, form: Assemblable) -> SparseMatrix:
+        def assembled(residual: Term, factors: Array | None, form: Assemblable) -> SparseMatrix:
             def build(recycled: SparseMatrix | None) -> SparseMatrix:
-                residual.multiplier.assign(adjoint * factors)
+                residual.multiplier.assign(-adjoint if factors is None else adjoint * -factors)
                 with solution.assigned(current, source):
                     return form.assemble(recycled)
 
@@ -318,10 +323,8 @@ class _PDEPullback(Pullback):
 
         for residual, factors in solution.terms(current.step, source):
             yield from hessian_terms(residual.hessians, partial(assembled, residual, factors), perturbations)
-        if weights is None:
-            return
-        for numbers, receivers in solution.model.observation.receivers:
-            if receivers.hessians and (weight := weights[numbers].item()):
-                terms = hessian_terms(receivers.hessians, solution.assembler(current, source), perturbations)
+        if (selection := solution.model.observation.at(current.step, source)) and selection.functionals:
+            for functional, weight in selection.weighted_functionals(self._weights[selection.rows]):
+                terms = hessian_terms(functional.hessians, solution.assembler(current, source), perturbations)
                 for variable, term in terms:
-                    yield variable, weight * term
+                    yield variable, weight.item() * term

@@ -40,29 +40,38 @@ class SweepColumns:
     Attributes:
         targets: For each column, the number of the caller's column, such as that of a direction.
         by_source: Each source that occurs, with the span of its columns, which are consecutive.
+        sources: The sources from the first of those to the last.
     """
 
     def __init__(self, sources: np.ndarray, targets: np.ndarray) -> None:
         self.targets, self.width = targets, len(targets)
-        distinct, firsts, counts = np.unique(sources, return_index=True, return_counts=True)
-        spans = map(slice, firsts.tolist(), (firsts + counts).tolist())
-        self.by_source = list(zip(distinct.tolist(), spans, strict=True))
+        firsts = [0, *(1 + np.flatnonzero(sources[1:] != sources[:-1])).tolist()]
+        spans = map(slice, firsts, [*firsts[1:], self.width])
+        self.by_source = list(zip(sources[firsts].tolist(), spans, strict=True))
+        self.sources = range(self.by_source[0][0], self.by_source[-1][0] + 1)
 
     def targets_of(self, span: slice) -> slice | np.ndarray:
         """Return the caller's columns for one source's span: as a slice, which copies nothing, if consecutive."""
         targets = self.targets[span]
         return slice(targets[0], targets[-1] + 1) if targets[-1] - targets[0] == len(targets) - 1 else targets
 
-    @staticmethod
-    def where(is_needed: np.ndarray, width: int = SLICE_WIDTH) -> list["SweepColumns"]:
-        """Return batches of at most `width` that cover the true entries of a table of sources by columns."""
-        sources, targets = np.nonzero(is_needed)
-        return [SweepColumns(sources[batch], targets[batch]) for batch in slices(len(sources), width)]
+    def entries_of(self, rows: np.ndarray, span: slice) -> tuple[np.ndarray, slice | np.ndarray]:
+        """Return the index of these rows of the caller's data, in its columns for one source's span."""
+        targets = self.targets_of(span)
+        return rows if isinstance(targets, slice) else rows[:, None], targets
 
     @staticmethod
     def all_pairs(sources: int, columns: int, width: int = SLICE_WIDTH) -> list["SweepColumns"]:
         """Return batches of at most `width` that cover every pair of a source and a column."""
-        return SweepColumns.where(np.ones((sources, columns)), width)
+        return [
+            SweepColumns(*np.divmod(np.arange(batch.start, batch.stop), columns))
+            for batch in slices(sources * columns, width)
+        ]
+
+    @staticmethod
+    def of_sources(sources: range) -> "SweepColumns":
+        """Return one batch with a column for each of these sources, all for the caller's first."""
+        return SweepColumns(np.array(sources), np.zeros(len(sources), dtype=int))
 
     @staticmethod
     def of_first_source(width: int) -> "SweepColumns":
@@ -97,8 +106,9 @@ class ForwardSolution:
         self.model = model
         self._fields, self._token = model.parameter.lift(parameter), object()
         self._cache: StepCache | None = StepCache(model.memory / 4)
-        sources = np.arange(len(model.sources))
-        self.all_sources = SweepColumns(sources, np.zeros_like(sources))
+        sources = range(len(model.sources))
+        self.all_sources = SweepColumns.of_sources(sources)
+        self._wanted = sources  # those whose states a step computes
         data = np.zeros((model.size, 1))
         try:
             first = self._advance(0, None) if model.initial_equation else guess
@@ -146,15 +156,28 @@ class ForwardSolution:
         initial = self.model.initial_equation
         return initial if initial and step == 0 else self.model.equation
 
-    def terms(self, step: int, source: int) -> list[tuple[Term, Array]]:
-        """Return the terms of this step's residual that have derivatives, each with the column that multiplies it."""
+    def terms(self, step: int, source: int) -> list[tuple[Term, Array | None]]:
+        """Return the terms of this step's residual that have derivatives, each with the column that multiplies it.
+
+        None stands for the column that only clears the Dirichlet rows, where the linearised solves do that too.
+        """
         equation = self.equation(step)
-        terms: list[tuple[Term, Array]] = [(block, block.weights) for block in equation.residual_blocks]
+        terms: list[tuple[Term, Array | None]] = [
+            (block, block.weights) for block in equation.residual_blocks
+        ]
+        if not equation.has_parameter_dependent_bcs:
+            terms[0] = equation.free_block, None
         loads = self.model.sources[source].varying_in(step)
         return terms + [(load, factor * equation.load_weights) for load, factor in loads]
 
-    def steps_backwards(self, last: int) -> Iterator[StepStates]:
-        """Yield the steps from `last` down to the first. States that were not kept are computed again."""
+    def states(self, step: int, old: Block | None, sources: range) -> Block | None:
+        """Return the states of a step. If they were not kept, they are computed again for these `sources` alone."""
+        self._wanted = sources
+        return self.trajectory.state(step, old)
+
+    def steps_backwards(self, last: int, sources: range) -> Iterator[StepStates]:
+        """Yield the steps from `last` down to the first, with their `states` for these `sources` at least."""
+        self._wanted = sources
         yield from map(StepStates._make, self.trajectory.backwards(last))
         if self.model.initial_equation:
             yield StepStates(0, None, self.trajectory.state(0, None))
@@ -217,19 +240,23 @@ class ForwardSolution:
         return self.cache.get(equation, key, build, lambda solver: solver.constrained.may_cache())
 
     def _advance(self, step: int, old: Block | None) -> Block:
-        """Return the states of this step, for all sources. A failure names the step's times."""
-        current = StepStates(step, old, None)
+        """Return the states of this step. Only the wanted sources' columns are set. A failure names its times."""
+        current, wanted = StepStates(step, old, None), self._wanted
         try:
             if self.equation(step).is_linear:
-                return self._solve_linear_step(current)
-            return Block.join(
-                [self._solve_nonlinear_step(current, s) for s in range(len(self.model.sources))]
-            )
+                new = self._solve_linear_step(current, wanted)
+            else:
+                new = Block.join([self._solve_nonlinear_step(current, source) for source in wanted])
         except (SolveError, InputError) as error:
             if self.model.time_grid is None:
                 raise
             kind = SolveError if isinstance(error, SolveError) else InputError
             raise kind(f"{self.model.time_grid.describe(step)}, {error}") from error
+        if new.width == self.all_sources.width:
+            return new
+        states = np.empty((len(new.array), self.all_sources.width), order="F")
+        states[:, wanted.start : wanted.stop] = new.array
+        return new.like(states)
 
     def _solve_nonlinear_step(self, current: StepStates, source: int) -> Block:
         """Return one source's state."""
@@ -253,59 +280,65 @@ class ForwardSolution:
                 equation, model.state_space, old, load, shorter if has_length else None, sizes
             )
 
-    def _solve_linear_step(self, current: StepStates) -> Block:
-        """Return the states of a linear step, by one Newton step from the boundary data."""
-        equation, starts, residuals = self.equation(current.step), [], []
-        self._solver(current, 0)  # the first factorisation settles the form's sign
-        for index, source in enumerate(self.model.sources):
-            with self.assigned(current, index):
-                starts.append(equation.with_boundary_data(None))
-                residual = self._linear_residual(current, index, starts[-1])
-                residuals.append(equation.subtract_load(residual, source.load(current.step)))
-        names, solvers = (
-            [source.name for source in self.model.sources],
-            self._solvers(current, self.all_sources),
-        )
+    def _solve_linear_step(self, current: StepStates, wanted: range) -> Block:
+        """Return the `wanted` sources' states of a linear step, by one Newton step from the boundary data."""
+        model, equation, starts, residuals = self.model, self.equation(current.step), [], []
+        sources = model.sources[wanted.start : wanted.stop]
+        self._solver(current, wanted.start)  # the first factorisation settles the form's sign
+        is_shared = current.old is None or not model.old_state or model.has_affine_steps
+        is_shared = is_shared and not any(source.overrides for source in sources)
+        for span in slices(
+            len(wanted), len(wanted) if is_shared else 1
+        ):  # each needs the weak form only once
+            with self.assigned(current, wanted[span.start]):
+                start = equation.with_boundary_data(None)
+                residual = self._linear_residual(current, wanted[span], start)
+                for column, source in enumerate(sources[span]):
+                    own = residual if residual.width == 1 else residual[column]
+                    starts.append(start)
+                    residuals.append(equation.subtract_load(own, source.load(current.step)))
 
         def term_sizes(span: slice) -> Block:
             sizes = []
-            for index, source in list(enumerate(self.model.sources))[span]:
+            for index, source, start in zip(wanted[span], sources[span], starts[span], strict=True):
                 with self.assigned(current, index):
-                    sizes.append(equation.term_sizes(starts[index], partial(source.term_sizes, current.step)))
+                    sizes.append(equation.term_sizes(start, partial(source.term_sizes, current.step)))
             return Block.join(sizes)
 
         steps = [
             equation.solve_for_residuals(
-                each, Block.join(residuals[span]), names[span], partial(term_sizes, span)
+                solver,
+                Block.join(residuals[span]),
+                [source.name for source in sources[span]],
+                partial(term_sizes, span),
             )
-            for each, span in solvers
+            for solver, span in self._solvers(current, SweepColumns.of_sources(wanted))
         ]
         return Block.join(starts) - Block.join(steps)
 
-    def _linear_residual(self, current: StepStates, source: int, start: Block) -> Block:
-        """Return a linear step's residual at its boundary data. For affine steps, a product replaces the assembly."""
-        model, equation, old = self.model, self.equation(current.step), current.old
+    def _linear_residual(self, current: StepStates, sources: range, start: Block) -> Block:
+        """Return a linear step's residual at its boundary data: one for all these `sources`, or one for each.
+
+        For affine steps, a product replaces the assembly.
+        """
+        model, equation, old, first = self.model, self.equation(current.step), current.old, sources.start
         if old is None or not (model.has_affine_steps and model.old_state and model.time_grid):
             return equation.residual(start)
 
         def from_zero_state(_: Block | None) -> Block:
-            with self.assigned(StepStates(current.step, model.state_space.zeros(old.width), None), source):
+            with self.assigned(StepStates(current.step, model.state_space.zeros(old.width), None), first):
                 return equation.residual(start)
 
-        constant = self.cache.get("residual", (model.time_grid.length(current.step), source), from_zero_state)
-        jacobian = self.assembled(current, source, equation.free_block.jacobians[model.old_state])
-        return constant + (jacobian @ old[source]) * equation.free_block.weights
+        constant = self.cache.get("residual", (model.time_grid.length(current.step), first), from_zero_state)
+        jacobian = self.assembled(current, first, equation.free_block.jacobians[model.old_state])
+        return constant + (jacobian @ old[first : sources.stop]) * equation.free_block.weights
 
     def _observe(self, current: StepStates, data: Array) -> None:
         """Add this rank's contribution to the data, from the states of this step."""
-        observation = self.model.observation
         for source, span in self.all_sources.by_source:
-            if (selection := observation.at(current.step, source)) and current.new is not None:
-                values = np.zeros((observation.receiver_count, 1))
-                with self.assigned(current, source) if observation.functionals else nullcontext():
-                    for numbers, receivers in observation.active(selection):
-                        values[numbers] = receivers.read(current.new[span])
-                data[selection.rows] += selection.matrix @ values
+            if (selection := self.model.observation.at(current.step, source)) and current.new is not None:
+                with self.assigned(current, source) if selection.functionals else nullcontext():
+                    data[selection.rows] += selection.read(current.new[span])
 
 
 def _unless_closed[T](held: T | None) -> T:

@@ -3,12 +3,15 @@
 A receiver is one distinct thing that is read: a component at a point, or a functional. A sensor is a receiver at
 one time and for one source, and gives one datum. Sparse matrices take the receivers' values at each step to the
 data. A complex reading is two receivers, and two data.
+
+Reading one state costs what its own sensors cost, however many the other sources and steps have. Values are this
+rank's contributions, which are summed at the very end, so that reading takes no communication.
 """
 
 import copy
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -21,9 +24,9 @@ from infdim_bayes.fem.equations.dirichlet import call_on_symbols
 from infdim_bayes.fem.forms import Assemblable, CompiledForm, ParameterSymbol, Variable, fix_quadrature
 from infdim_bayes.fem.geometry.locate import Locator
 from infdim_bayes.fem.pde.state.layout import StateLayout
-from infdim_bayes.fem.pde.state.points import PointValues, state_at
+from infdim_bayes.fem.pde.state.points import state_at
 from infdim_bayes.fem.systems.derivatives import gradients, hessians
-from infdim_bayes.linalg.blocks import Block, slices
+from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import require_same
 
@@ -47,50 +50,13 @@ def hessian_terms(
             yield column, matrix.transpose(perturbations[row])
 
 
-class Receivers(Protocol):
-    """This is a group of receivers. Their values are this rank's contributions, which are summed at the very end.
+class Functional:
+    """This is a receiver that is an integral.
 
     Attributes:
-        count: The number of receivers.
-        derivatives: The forms of the first derivatives.
+        gradients: The forms of its first derivatives, by their variable.
+        derivatives: The same in a list.
     """
-
-    count: int
-    derivatives: Sequence[Assemblable]
-
-    @property
-    def hessians(self) -> Mapping[tuple[Variable, Variable], Assemblable]:
-        """Return the forms of the second derivatives. Only a group of one receiver has any."""
-
-    def read(self, state: Block) -> Array:
-        """Return the values for one state, which must be assigned to the forms too."""
-
-    def add_tangent(self, assembled: Assembler, perturbations: BlocksByVariable, out: Array) -> None:
-        """Add the Jacobian times the perturbations to `out`."""
-
-    def adjoint_terms(self, assembled: Assembler, weights: Array) -> DualTerms:
-        """Yield the transposed Jacobian times the weights, for each variable."""
-
-
-class _PointReceivers:
-    def __init__(self, operator: PointValues, state: Variable) -> None:
-        self._operator, self._state, self.count = operator, state, operator.size
-        self.derivatives: Sequence[Assemblable] = []
-        self.hessians: Mapping[tuple[Variable, Variable], Assemblable] = {}
-
-    def read(self, state: Block) -> Array:
-        return self._operator.local_values(state)
-
-    def add_tangent(self, assembled: Assembler, perturbations: BlocksByVariable, out: Array) -> None:
-        if self._state in perturbations:
-            out += self._operator.local_values(perturbations[self._state])
-
-    def adjoint_terms(self, assembled: Assembler, weights: Array) -> DualTerms:
-        yield self._state, self._operator.transpose(weights)
-
-
-class _FunctionalReceiver:
-    count = 1
 
     def __init__(self, form: ufl.Form, variables: Sequence[Variable]) -> None:
         self._value, self._variables = CompiledForm(form), variables
@@ -101,19 +67,86 @@ class _FunctionalReceiver:
     def hessians(self) -> Mapping[tuple[Variable, Variable], Assemblable]:
         return hessians(self._value.ufl_form, self._variables)
 
-    def read(self, state: Block) -> Array:
-        return np.full(
-            (1, 1), 0.0 if self._value.ufl_form.empty() else fem.assemble_scalar(self._value.compiled)
+    def read(self) -> float:
+        """Return the value for the state that is assigned to the forms."""
+        return 0.0 if self._value.ufl_form.empty() else float(fem.assemble_scalar(self._value.compiled).real)
+
+
+class Readings(NamedTuple):
+    """Each reading adds its weight times a receiver's value, at one step of one source, to the datum in its row."""
+
+    rows: np.ndarray
+    receivers: np.ndarray
+    steps: np.ndarray
+    sources: np.ndarray
+    weights: Array
+
+    def chosen(self, which: np.ndarray) -> "Readings":
+        return Readings(*(column[which] for column in self))
+
+
+class _Stencil:
+    """This is a sparse matrix on the state, which is held on just the `unknowns` that it reads."""
+
+    def __init__(self, matrix: scipy.sparse.csr_array, weights: Array) -> None:
+        self.unknowns, columns = np.unique(matrix.indices, return_inverse=True)
+        values = matrix.data * weights.repeat(np.diff(matrix.indptr))
+        self.matrix = scipy.sparse.csr_array(
+            (values, columns, matrix.indptr), (len(weights), len(self.unknowns))
         )
+        self.transposed = self.matrix.T
 
-    def add_tangent(self, assembled: Assembler, perturbations: BlocksByVariable, out: Array) -> None:
-        for variable, form in self.gradients.items():
-            if variable in perturbations:
-                out += assembled(form).array.T @ perturbations[variable].array
 
-    def adjoint_terms(self, assembled: Assembler, weights: Array) -> DualTerms:
-        for variable, form in self.gradients.items():
-            yield variable, assembled(form) @ weights
+class Selection:
+    """This is the map from the state of one step and source to its part of the data in `rows`.
+
+    Attributes:
+        rows: The numbers of those data.
+        receivers: The receiver of each.
+        weights: The factor on that receiver's value.
+        functionals: Each receiver that is a `Functional`, with the places in `rows` at which it is read.
+    """
+
+    def __init__(self, readings: Readings, points: _Stencil, functionals: Mapping[int, Functional]) -> None:
+        self.rows, self.receivers, self.weights = readings.rows, readings.receivers, readings.weights
+        self._points = points
+        places: dict[int, list[int]] = {}
+        for place, number in enumerate(self.receivers.tolist() if functionals else ()):
+            if number in functionals:
+                places.setdefault(number, []).append(place)
+        self.functionals = [(functionals[number], np.array(each)) for number, each in places.items()]
+
+    def _at_points(self, states: Block) -> Array:
+        return self._points.matrix @ states.array[self._points.unknowns]
+
+    def read(self, state: Block) -> Array:
+        """Return a column with the data for one state. If there are `functionals`, it must be assigned too."""
+        values = self._at_points(state)
+        for functional, places in self.functionals:
+            values[places, 0] = self.weights[places] * functional.read()
+        return values
+
+    def tangent(
+        self, assembled: Assembler, du: Block | None, perturbations: BlocksByVariable, width: int
+    ) -> Array:
+        """Return the Jacobian times the `perturbations`, among which `du` is that of the state."""
+        values = np.zeros((len(self.rows), width)) if du is None else self._at_points(du)
+        for functional, places in self.functionals:
+            for variable, form in functional.gradients.items():
+                if variable in perturbations:
+                    changes = assembled(form).array.T @ perturbations[variable].array
+                    values[places] += self.weights[places, None] * changes
+        return values
+
+    def add_point_loads(self, weights: Array, loads: Array) -> None:
+        """Add what these weights of the data put on the state through the receivers that are points."""
+        loads[self._points.unknowns] += self._points.transposed @ weights
+
+    def weighted_functionals(self, weights: Array) -> Iterator[tuple[Functional, Array]]:
+        """Yield each functional on which these weights of the data act, with a row of its own weights."""
+        for functional, places in self.functionals:
+            if (own := self.weights[None, places] @ weights[places]).any():
+                yield functional, own
 
 
 class ObservationOperator:
@@ -133,9 +166,11 @@ class ObservationOperator:
         is_complex: Whether the readings are complex, because the state or a functional is.
         sensors: The groups of sensors, with a row for each real datum.
         size: The number of those data.
-        receivers: Each group of receivers, with the range of their numbers among all `receiver_count`.
-        functionals: The forms of those receivers that are functionals.
+        receiver_count: The number of receivers.
+        receivers: Those that are functionals, each after its number.
+        functionals: Their forms.
         state_gradients: Their derivatives in the state.
+        readings: All that is read, in the order of the steps.
         selections: For each step and source that is read, in the order of the steps, the map to the data.
     """
 
@@ -161,9 +196,9 @@ class ObservationOperator:
         )
         width = 1 + self.is_complex
         self.functionals: list[ufl.Form] = []
-        self.state_gradients: list[Assemblable] = []
-        self.receivers: list[tuple[slice, Receivers]] = []
-        self.receiver_count = 0
+        self.receivers: list[tuple[int, Functional]] = []
+        self.receiver_count, self._state = 0, state
+        at_points = []
         numbers: dict[Hashable, int] = {}  # of the readings, which groups share
         chosen = []
         for group in groups:
@@ -172,27 +207,40 @@ class ObservationOperator:
             distinct, firsts = np.unique(chosen[-1], return_index=True)
             fresh = firsts[width * distinct >= self.receiver_count]
             if isinstance(group, Points) and len(fresh):
-                self._add(
-                    _PointReceivers(state_at(group[fresh], layout, locator, in_pairs=self.is_complex), state)
+                at_points.append(
+                    state_at(group[fresh], layout, locator, in_pairs=self.is_complex).owned_columns()
                 )
-            for row in fresh if isinstance(group, Functionals) else ():
-                for form in integrals[keys[row]][:width]:
-                    self.functionals.append(form)
-                    self._add(integral := _FunctionalReceiver(form, [state, *variables]))
-                    self.state_gradients += [
-                        part for each, part in integral.gradients.items() if each is state
-                    ]
+            elif isinstance(group, Functionals):
+                forms = [form for row in fresh for form in integrals[keys[row]][:width]]
+                for number, form in enumerate(forms, self.receiver_count):
+                    self.receivers.append((number, Functional(form, [state, *variables])))
+                self.functionals += forms
+                at_points.append(scipy.sparse.csr_array((len(forms), state.space.local_size)))
+            self.receiver_count += width * len(fresh)
+        self.state_gradients: list[Assemblable] = [
+            each.gradients[state] for _, each in self.receivers if state in each.gradients
+        ]
+        self._at_points = scipy.sparse.vstack(at_points, format="csr")
         receivers = (width * np.concatenate(chosen)[:, None] + np.arange(width)).ravel()
         self.size = len(receivers)
         self.sensors = [group.in_pairs() for group in groups] if self.is_complex else observe
         source_numbers = np.concatenate([_source_numbers(group, sources) for group in groups]).repeat(width)
         fractional_steps = np.concatenate([_fractional_steps(group, times) for group in groups]).repeat(width)
         require_same(state.space.comm, "the sensors", np.array([receivers, source_numbers, fractional_steps]))
-        self.selections = _selections(receivers, source_numbers, fractional_steps, self.receiver_count)
+        self.readings = _readings(receivers, source_numbers, fractional_steps)
+        self.selections = self._selections()
+        self._sources, self._last_steps = source_numbers, np.ceil(fractional_steps).astype(int)
 
-    def _add(self, receivers: Receivers) -> None:
-        self.receivers.append((slice(self.receiver_count, self.receiver_count + receivers.count), receivers))
-        self.receiver_count += receivers.count
+    def _selections(self) -> dict[tuple[int, int], Selection]:
+        """Return the selection of each step and source. Those that read the same share their matrix."""
+        readings, functionals, selections = self.readings, dict(self.receivers), {}
+        stencils: dict[tuple[bytes, bytes], _Stencil] = {}
+        ends = 1 + np.flatnonzero(np.diff(readings.steps) | np.diff(readings.sources))
+        for own in map(readings.chosen, np.split(np.arange(len(readings.rows)), ends)):
+            if (key := (own.receivers.tobytes(), own.weights.tobytes())) not in stencils:
+                stencils[key] = _Stencil(self._at_points[own.receivers], own.weights)
+            selections[int(own.steps[0]), int(own.sources[0])] = Selection(own, stencils[key], functionals)
+        return selections
 
     def of_sources(self, chosen: range) -> "ObservationOperator":
         """Return the operator for these sources alone, which it counts from 0."""
@@ -202,31 +250,34 @@ class ObservationOperator:
             for (step, source), selection in self.selections.items()
             if source in chosen
         }
+        readings = self.readings.chosen(np.isin(self.readings.sources, chosen))
+        restricted.readings = readings._replace(sources=readings.sources - chosen.start)
+        restricted._sources = np.where(np.isin(self._sources, chosen), self._sources - chosen.start, -1)
         return restricted
 
-    def at(self, step: int, source: int) -> "Selection | None":
+    def at(self, step: int, source: int) -> Selection | None:
         """Return the map to the data from this step and source, or None if no sensor reads that state."""
         return self.selections.get((step, source))
 
-    def active(self, selection: "Selection") -> Iterator[tuple[slice, Receivers]]:
-        """Yield the groups of receivers that this selection uses, with their numbers."""
-        return (entry for entry in self.receivers if selection.is_used[entry[0]].any())
+    def reach(self, weights: Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the pairs of a source and a column in which some data have weights, and the last step of each.
 
-    def unit_weights(self) -> Iterator[tuple[slice, Receivers, Array]]:
-        """Yield batches that cover the receivers: their numbers, their group, and the weights that pick each."""
-        for numbers, receivers in self.receivers:
-            for batch in slices(receivers.count):
-                units = np.eye(receivers.count, batch.stop - batch.start, -batch.start)
-                yield slice(numbers.start + batch.start, numbers.start + batch.stop), receivers, units
+        They come as three arrays, in the order of the sources.
+        """
+        rows = np.flatnonzero(weights.any(axis=1) & (self._sources >= 0))
+        rows = rows[np.argsort(self._sources[rows], kind="stable")]
+        sources, firsts = np.unique(self._sources[rows], return_index=True)
+        steps = np.maximum.reduceat(np.where(weights[rows], self._last_steps[rows, None], -1), firsts)
+        places, columns = np.nonzero(steps >= 0)
+        return sources[places], columns, steps[places, columns]
 
-
-class Selection:
-    """A selection adds `matrix` times the receivers' values, at one step and source, to the data in `rows`."""
-
-    def __init__(self, rows: np.ndarray, receivers: np.ndarray, weights: Array, count: int) -> None:
-        self.rows = rows
-        self.matrix = scipy.sparse.csr_array((weights, (np.arange(len(rows)), receivers)), (len(rows), count))
-        self.transposed, self.is_used = self.matrix.T, np.bincount(receivers, minlength=count) > 0
+    def loads_of(self, numbers: slice, assembled: Assembler) -> Block:
+        """Return the derivatives in the state of the receivers with these numbers."""
+        loads = Block(self._state.space, self._at_points[numbers].toarray().T, dual=True)
+        for number, functional in self.receivers:
+            if numbers.start <= number < numbers.stop and self._state in functional.gradients:
+                loads.array[:, [number - numbers.start]] = assembled(functional.gradients[self._state]).array
+        return loads
 
 
 def _integrals(
@@ -297,19 +348,11 @@ def _fractional_steps(group: Sensors, times: Array | None) -> Array:
     return np.where(np.abs(steps - np.rint(steps)) < 1e-9, np.rint(steps), steps)
 
 
-def _selections(
-    receivers: np.ndarray, source_numbers: np.ndarray, fractional_steps: Array, count: int
-) -> dict[tuple[int, int], Selection]:
-    """Return the selection of each step and source, with the weights of linear interpolation between steps."""
+def _readings(receivers: np.ndarray, source_numbers: np.ndarray, fractional_steps: Array) -> Readings:
+    """Return the readings by step and source, with the weights of linear interpolation between steps."""
     before, fraction = np.divmod(fractional_steps, 1)
     rows = np.concatenate([np.arange(len(fractional_steps)), np.flatnonzero(fraction)])
     steps = np.concatenate([before, before[fraction > 0] + 1]).astype(int)
     weights = np.concatenate([1 - fraction, fraction[fraction > 0]])
-    order = np.lexsort((source_numbers[rows], steps))
-    ends = 1 + np.flatnonzero(np.diff(steps[order]) | np.diff(source_numbers[rows][order]))
-    return {
-        (int(steps[each[0]]), int(source_numbers[rows[each[0]]])): Selection(
-            rows[each], receivers[rows[each]], weights[each], count
-        )
-        for each in np.split(order, ends)
-    }
+    readings = Readings(rows, receivers[rows], steps, source_numbers[rows], weights)
+    return readings.chosen(np.lexsort((readings.sources, steps)))

@@ -12,7 +12,8 @@ from infdim_bayes.core.models.base import Linearization
 from infdim_bayes.core.sensors import Sensors
 from infdim_bayes.fem.forms import ParameterSymbol
 from infdim_bayes.fem.pde.adjoint import PDELinearization
-from infdim_bayes.fem.pde.forward import ForwardSolution, StepStates, SweepColumns
+from infdim_bayes.fem.pde.forward import ForwardSolution
+from infdim_bayes.fem.pde.greens import ReciprocalLinearization
 from infdim_bayes.fem.pde.model import DEFAULT_MEMORY, BoundaryConditions, PDEModel
 from infdim_bayes.fem.pde.parameter import ParameterSpaces
 from infdim_bayes.fem.pde.sources import SourcesLike
@@ -21,8 +22,6 @@ from infdim_bayes.fem.pde.state.symbols import StateSpaces, StateSymbol, TestSym
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.solvers.petsc_options import PetscOptions
 from infdim_bayes.linalg.solvers.selection import SolverChoice
-from infdim_bayes.runtime.checks import Array
-from infdim_bayes.runtime.collectives import allreduce_sum
 
 type Residual = Callable[[StateSymbol, ParameterSymbol, TestSymbol], ufl.Form]
 """This function gives a steady weak form from the state u, the parameter m and the test function v."""
@@ -88,8 +87,8 @@ class SteadyPDE(PDEModel):
         )
         self._guess = None if initial_guess is None else self.layout.unwrap(initial_guess, "initial_guess")
         self._uses_reciprocity = self._reciprocity_applies()
-        if self._uses_reciprocity:  # the prior's solves are all that is left
-            self.costs = replace(self.costs, gauss_newton_product=2)
+        if self._uses_reciprocity:  # the prior's two solves are left, and two sparse products for each source
+            self.costs = replace(self.costs, gauss_newton_product=2 + len(self.sources) // 2)
 
     def _reciprocity_applies(self) -> bool:
         """Return whether several sources share their adjoint equations, and the receivers' solutions fit the budget."""
@@ -116,7 +115,7 @@ class SteadyPDE(PDEModel):
             InputError: If a load does not balance, where the operator has a nullspace.
             SolveError: If the operator is singular, or a solver does not converge.
         """
-        linearization = _ReciprocalLinearization if self._uses_reciprocity else PDELinearization
+        linearization = ReciprocalLinearization if self._uses_reciprocity else PDELinearization
         return linearization(self._solution(parameter, near))
 
     def solve(
@@ -145,60 +144,3 @@ class SteadyPDE(PDEModel):
             return ForwardSolution(self, parameter, near.solution.last)
         guesses = None if self._guess is None else self._guess[[0] * len(self.sources)]
         return ForwardSolution(self, parameter, guesses)
-
-
-class _ReciprocalLinearization(PDELinearization):
-    """This uses reciprocity, for sources that share the operator: one Green's function of each receiver serves all.
-
-    The Green's functions are computed once the solves that they would have saved are as many as they cost.
-    """
-
-    def __init__(self, solution: ForwardSolution) -> None:
-        super().__init__(solution)
-        self._greens: Block | None = None
-        self._avoidable_solves = 0
-        self._only_step = StepStates(1, None, solution.last)
-
-    def close(self) -> None:
-        super().close()
-        self._greens = None
-
-    def prepare_jacobian(self) -> None:
-        self._greens_for(self.model.size)
-
-    def _greens_for(self, solves: int) -> Block | None:
-        """Return A^-T times the receivers, or None if it is still cheaper to do so many `solves`."""
-        model, count = self.model, self.model.observation.receiver_count
-        self._avoidable_solves += solves
-        if self._greens is None and self._avoidable_solves >= count:
-            loads = model.state_space.zeros(count, dual=True)
-            for numbers, receivers, units in model.observation.unit_weights():
-                for variable, block in receivers.adjoint_terms(
-                    self.solution.assembler(self._only_step, 0), units
-                ):
-                    if variable is model.state:
-                        loads.array[:, numbers] = block.array
-            columns = SweepColumns.of_first_source(count)
-            self._greens = self.solution.solve_linearized(self._only_step, columns, loads, transpose=True)
-        return self._greens
-
-    def solve_adjoint(
-        self, current: StepStates, columns: SweepColumns, loads: Block, receiver_weights: Array | None
-    ) -> Block:
-        if receiver_weights is not None and (greens := self._greens_for(columns.width)) is not None:
-            return greens @ -receiver_weights
-        return super().solve_adjoint(current, columns, loads, receiver_weights)
-
-    def jacobian(self, directions: Block) -> Array:
-        model, sources = self.model, len(self.model.sources)
-        greens = self._greens_for(sources * directions.width)
-        if greens is None:
-            return super().jacobian(directions)
-        dm, data = model.parameter.lift(directions), np.zeros((model.size, directions.width))
-        for columns in SweepColumns.all_pairs(sources, directions.width):
-            self.observe_tangents(self._only_step, columns, dm, None, data)  # for functionals of m itself
-            values = greens.array.T @ self.tangent_loads(self._only_step, columns, dm, None).array
-            for source, span in columns.by_source:
-                if selection := model.observation.at(1, source):
-                    data[np.ix_(selection.rows, columns.targets[span])] += selection.matrix @ values[:, span]
-        return allreduce_sum(model.comm, data)

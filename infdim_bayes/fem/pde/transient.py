@@ -1,6 +1,6 @@
 """Time-dependent PDEs, from the weak form of one step. Adjoints and Hessians are those of the discrete scheme."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import product
 
@@ -13,8 +13,9 @@ from infdim_bayes.core.distributions.base import Draws, ParameterLike
 from infdim_bayes.core.models.base import Costs, Linearization
 from infdim_bayes.core.sensors import Sensors
 from infdim_bayes.fem.forms import ParameterSymbol
-from infdim_bayes.fem.pde.adjoint import AdjointSweep, PDELinearization
-from infdim_bayes.fem.pde.forward import MIN_SLOTS, ForwardSolution, StepStates, SweepColumns
+from infdim_bayes.fem.pde.adjoint import PDELinearization
+from infdim_bayes.fem.pde.forward import MIN_SLOTS, ForwardSolution
+from infdim_bayes.fem.pde.greens import TimeInvariantLinearization
 from infdim_bayes.fem.pde.model import (
     DEFAULT_MEMORY,
     BoundaryConditions,
@@ -30,7 +31,7 @@ from infdim_bayes.fem.pde.time_grid import Schedule
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.solvers.petsc_options import PetscOptions
 from infdim_bayes.linalg.solvers.selection import SolverChoice
-from infdim_bayes.runtime.checks import Array, whole_number
+from infdim_bayes.runtime.checks import whole_number
 
 type StepResidual = Callable[
     [StateSymbol, StateSymbol, ParameterSymbol, TestSymbol, fem.Constant, fem.Constant], ufl.Form
@@ -152,7 +153,7 @@ class TransientPDE(PDEModel):
         Raises:
             SolveError: If a step's operator is singular, or a solver does not converge.
         """
-        linearization = _TimeInvariantLinearization if self._uses_time_invariance else PDELinearization
+        linearization = TimeInvariantLinearization if self._uses_time_invariance else PDELinearization
         return linearization(ForwardSolution(self, parameter))
 
     def solve(
@@ -176,57 +177,3 @@ class TransientPDE(PDEModel):
         block = self.space.unwrap(parameter, "the parameter")
         ForwardSolution(self, block, on_state=lambda new: states.append(new[[source]])).close()
         return Draws(Block(self.layout.shown, Block.join(states).array), "state")
-
-
-class _TimeInvariantLinearization(PDELinearization):
-    """This uses time invariance: a receiver's adjoint impulse response gives its rows of the Jacobian at all times."""
-
-    def __init__(self, solution: ForwardSolution) -> None:
-        super().__init__(solution)
-        self._jacobian_rows: Block | None = None
-
-    def close(self) -> None:
-        super().close()
-        self._jacobian_rows = None
-
-    def jacobian(self, directions: Block) -> Array:
-        rows = self._jacobian_rows
-        return super().jacobian(directions) if rows is None else rows.pair(directions)
-
-    def transpose(self, weights: Array) -> Block:
-        rows = self._jacobian_rows
-        if rows is None:
-            return super().transpose(weights)
-        used = np.flatnonzero(weights.any(axis=1))
-        return rows[used] @ weights[used] if 2 * len(used) < len(weights) else rows @ weights
-
-    def prepare_jacobian(self) -> None:
-        if self._jacobian_rows is not None:
-            return
-        model = self.model
-        rows = model.space.zeros(model.size, dual=True)
-        for numbers, receivers, units in model.observation.unit_weights():
-            ((_, loads),) = receivers.adjoint_terms(lambda form: form, units)  # points assemble nothing
-            for step, gradients in self._impulse_responses(loads):
-                for source in range(len(model.sources)):
-                    if selection := model.observation.at(step, source):
-                        rows.array[:, selection.rows] += (
-                            gradients.array @ selection.matrix[:, numbers].T.toarray()
-                        )
-        self._jacobian_rows = rows
-
-    def _impulse_responses(self, loads: Block) -> Iterator[tuple[int, Block]]:
-        """Yield each step that is read, with the gradients at that step of the receivers that have these loads."""
-        model = self.model
-        columns, no_weights = SweepColumns.of_first_source(loads.width), np.zeros((model.size, loads.width))
-        steps = {step for step, _ in model.observation.selections}
-        gradients = model.parameter.zero_duals(loads.width)
-        sweep = AdjointSweep(self, columns, no_weights, gradients, loads)
-        for step in range(max(steps, default=0) + 1):
-            if step:
-                sweep.step(StepStates(1, None, None))  # which stands for any step
-            if step in steps:  # a copy of the sweep ends here, with the initial equation
-                finished = {variable: 1.0 * block for variable, block in gradients.items()}
-                ending = AdjointSweep(self, columns, no_weights, finished, 1.0 * sweep.next_loads)
-                ending.step(StepStates(0, None, None))
-                yield step, model.parameter.lift_transpose(finished)

@@ -95,7 +95,7 @@ def predict(
     laplace = distribution if isinstance(distribution, LaplaceApproximation) else None
     laplace = laplace if laplace and laplace.is_complete and skew else None
     with Progress(given.forward.world, "Prediction", progress and bool(draws or order > 1)) as report:
-        models, shifts = _taylor_models(given, laplace, order, rank, key, report)
+        models, shifts = _taylor_models(given, laplace, order, rank, key, report, with_shifts=not draws)
         outputs: Sequence[ScalarDistribution | SampledScalar]
         if not draws:
             outputs = [ScalarDistribution.of(each, with_tail=True) for each in models]
@@ -119,10 +119,12 @@ def _taylor_models(
     rank: int,
     key: Key,
     report: Progress,
+    *,
+    with_shifts: bool,
 ) -> tuple[list[Polynomial], Array]:
     """Return the Taylor model of each output around the mean, and its shift by the skew with the error of that.
 
-    With `laplace`, the quadratic models are those along its posterior.
+    With `laplace`, the quadratic models are those along its posterior. Draws of that need no shifts.
     """
     prior, size, models = quantity.prior, quantity.forward.size, []
     shifts = np.zeros((size, 2))
@@ -139,7 +141,9 @@ def _taylor_models(
             for row, value in enumerate(values):
                 hessian = quantity.hessian(here, row)
                 if laplace and mode:
-                    skew = skew_of(quantity, mode, gradients[row], laplace.hessian, key.at(2))
+                    skew = skew_of(
+                        quantity, mode, gradients[row], laplace.hessian, key.at(2), with_shift=with_shifts
+                    )
                     hessian, value = _difference(hessian, skew.data_hessian), value + skew.half_trace
                     shifts[row] = skew.shift, skew.error
                 models.append(Polynomial.quadratic(quantity, value, gradients[row], hessian, rank, key.at(0)))

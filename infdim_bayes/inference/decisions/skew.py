@@ -35,7 +35,9 @@ class Skew(NamedTuple):
     error: float
 
 
-def skew_of(quantity: Quantity, mode: Evaluation, gradient: Block, hessian: str, key: Key) -> Skew:
+def skew_of(
+    quantity: Quantity, mode: Evaluation, gradient: Block, hessian: str, key: Key, *, with_shift: bool
+) -> Skew:
     """Return the effect of the skew on an output with this standardized gradient.
 
     The shift is that of the second-order Laplace expansion of a posterior mean (Lindley 1980): minus half the trace
@@ -45,6 +47,7 @@ def skew_of(quantity: Quantity, mode: Evaluation, gradient: Block, hessian: str,
     Args:
         mode: The open evaluation of the posterior at the Gaussian's mean.
         hessian: The kind of Hessian that the Gaussian has.
+        with_shift: False leaves the shift at zero, which saves two thirds of the work.
     """
     posterior, gaussian = mode.posterior, quantity.gaussian
     prior, vectors = posterior.prior, gaussian.vectors
@@ -63,15 +66,13 @@ def skew_of(quantity: Quantity, mode: Evaluation, gradient: Block, hessian: str,
 
     noise = prior.white_noise(key, range(TRACE_PROBES))
     standardized = Block.join([prior.mass(vectors), noise - prior.mass(vectors @ vectors.pair(noise))])
-    duals, sides = gaussian.power(standardized, -0.5), []
-    for sign in (1, -1):
-        with posterior.at(gaussian.mean + direction * (sign * SKEW_STEP / length)) as here:
-            parts = (duals[part] for part in slices(duals.width))
-            sides.append(np.concatenate([here.curvature(each, "full").pair_columns(each) for each in parts]))
-    terms = [
-        (sides[1] - sides[0]) * length / (4 * SKEW_STEP),
-        data_hessian(standardized).pair_columns(standardized) / 2,
-    ]
-    known, rest = np.split(np.array(terms), [vectors.width], axis=1)
+    terms = np.zeros((2, standardized.width))
+    terms[1] = data_hessian(standardized).pair_columns(standardized) / 2
+    for step in (SKEW_STEP / length, -SKEW_STEP / length) if with_shift else ():
+        with posterior.at(gaussian.mean + direction * step) as here:
+            for part in slices(standardized.width):
+                duals = gaussian.power(standardized[part], -0.5)
+                terms[0, part] -= here.curvature(duals, "full").pair_columns(duals) / (4 * step)
+    known, rest = np.split(terms, [vectors.width], axis=1)
     shift, half_trace = known.sum(axis=1) + rest.mean(axis=1)
     return Skew(data_hessian, shift, half_trace, float(rest.sum(axis=0).std(ddof=1) / np.sqrt(TRACE_PROBES)))

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Curvature, Evaluation, Posterior
 from infdim_bayes.inference.restart.checkpoint import Checkpointer
 from infdim_bayes.linalg.blocks import SLICE_WIDTH, Block, Space, slices
@@ -29,16 +30,27 @@ TYPICAL_PRODUCTS = 256
 MAX_DATA = 4096
 MAX_BYTES = 2**31
 """Limits of the data-space route: the order of its dense eigenproblem, and its Jacobian's size on a rank."""
+FEW_PRODUCTS = 64
+"""A Jacobian that costs no more than so many products is made however many the data are, as with many sources that
+each have few. Lanczos would take more at nearly any rank."""
+DENSE_DATA = 1024
+"""Up to so many data, the dense eigenproblem costs no more than the Jacobian's solves do. It is by judgement."""
+
+
+def _vectors_fit(space: Space, count: int) -> bool:
+    return 8 * count * space.size <= MAX_BYTES * space.comm.size
 
 
 def spectrum_fits(space: Space, rank: int) -> bool:
     """Return whether so many vectors, and a dense eigenproblem of that size, fit in memory."""
-    return rank <= MAX_DATA and 8 * rank * space.size <= MAX_BYTES * space.comm.size
+    return rank <= MAX_DATA and _vectors_fit(space, rank)
 
 
 def data_space_fits(posterior: Posterior) -> bool:
-    """Return whether the whole Jacobian, and a dense eigenproblem of the data's size, fit in memory."""
-    return spectrum_fits(posterior.prior.space, posterior.forward.size)
+    """Return whether the whole Jacobian fits in memory, and its spectrum is worth finding from it."""
+    space, forward = posterior.prior.space, posterior.forward
+    is_cheap = forward.size <= FEW_PRODUCTS * forward.costs.gauss_newton_product
+    return spectrum_fits(space, forward.size) or (is_cheap and _vectors_fit(space, forward.size))
 
 
 @dataclass
@@ -65,7 +77,40 @@ class _Solves:
                 return result
 
 
-def gauss_newton_factor(
+def gauss_newton_factor(here: Evaluation, kind: Curvature, tolerance: float) -> Block:
+    """Return F such that F F* is the whitened Gauss-Newton Hessian of the misfit, from the whole Jacobian.
+
+    It has a column for each datum if those are few, and otherwise for each eigenvalue that the `tolerance` needs.
+    """
+    factor = _jacobian_factor(here, kind, tolerance)
+    if factor.width <= min(DENSE_DATA, 2 * factor.space.size):
+        return factor
+    spectrum = _spectrum_of(factor, here.posterior.prior, tolerance, None)
+    spectrum.vectors.array *= np.sqrt(spectrum.values)
+    return spectrum.vectors
+
+
+def _spectrum_of(factor: Block, prior: Prior, tolerance: float, max_rank: int | None) -> Spectrum:
+    """Return the spectrum of F F*, and overwrite F.
+
+    The dense eigenproblem is cubic in the data. With many, Lanczos on the stored F goes first, which is linear in
+    them, and gives way once it has spent as many operations as the dense one would.
+    """
+    data, spectrum = factor.width, None
+    if data > DENSE_DATA:
+        budget = data / 6 + data**2 / factor.space.size if data <= MAX_DATA else np.inf
+        spectrum = krylov_spectrum(
+            lambda loads: factor @ factor.pair(loads),
+            prior.mass,
+            partial(prior.white_noise, Stream.SPECTRUM.key()),
+            tolerance,
+            max_rank,
+            lambda krylov, _: krylov.products < budget,
+        )
+    return spectrum or factored_spectrum(factor, prior.mass, tolerance, max_rank, overwrite=True)
+
+
+def _jacobian_factor(
     here: Evaluation,
     kind: Curvature,
     tolerance: float,
@@ -147,7 +192,7 @@ def misfit_spectrum(
         spectrum = krylov_spectrum(
             lambda loads: solves(partial(here.curvature, loads, kind), lambda norm: norm),
             prior.mass,
-            lambda numbers: prior.white_noise(Stream.SPECTRUM.key(), numbers),
+            partial(prior.white_noise, Stream.SPECTRUM.key()),
             tolerance,
             max_rank,
             proceed,
@@ -155,8 +200,8 @@ def misfit_spectrum(
         )
     if spectrum is None:
         earlier = state.get("factor") if state.get("groups") == groups else None
-        factor = gauss_newton_factor(here, kind, tolerance, earlier=earlier, report=show)
-        spectrum = factored_spectrum(factor, prior.mass, tolerance, max_rank)
+        factor = _jacobian_factor(here, kind, tolerance, earlier=earlier, report=show)
+        spectrum = _spectrum_of(factor, prior, tolerance, max_rank)
     keep(spectrum=spectrum)
     return spectrum
 

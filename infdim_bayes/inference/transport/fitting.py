@@ -22,6 +22,8 @@ from infdim_bayes.linalg.eigen import axes_beyond, shared_eigh
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.runtime.checks import Array
 
+TOLERANCE = 0.01
+"""That of the spectrum from which a map is made. It is the default of `laplace`, whose eigenpairs can then serve."""
 PILOT_DRAWS = 16
 """The draws that measure the nonlinearity, and those that test the noise. Their number was chosen by judgement."""
 LINEAR = 1e-4
@@ -58,7 +60,7 @@ class Fit(NamedTuple):
 def fitted_map(posterior: Posterior, rough: LowRankGaussian, key: Key) -> Fit:
     """Return the map around the mean of a mode's Gaussian. Without derivatives there, that Gaussian serves unbent."""
     with suppress(SolveError), posterior.at(rough.mean) as here:
-        bent = whole = _map_at(here, 0.01)
+        bent = whole = _map_at(here, TOLERANCE, rough)
         squares = _residual_squares(bent, key.at(0))
         if squares.sum() < LINEAR:  # with all eigenpairs, the weights are then equal
             space = posterior.prior.space
@@ -75,24 +77,50 @@ def fitted_map(posterior: Posterior, rough: LowRankGaussian, key: Key) -> Fit:
     return Fit(unbent, unbent, 1, None)
 
 
-def _map_at(here: Evaluation, tolerance: float) -> TransportMap:
+def _changes(here: Evaluation, vectors: Block) -> Array:
+    """Return the changes of the data along whitened vectors."""
+    changes = np.empty((len(here.prediction), vectors.width))
+    for part in slices(vectors.width):
+        changes[:, part] = here.linearization.jacobian(here.posterior.prior.shift(vectors[part]))
+    return changes
+
+
+def _eigenpairs(
+    here: Evaluation, tolerance: float, known: LowRankGaussian | None
+) -> tuple[Array, Block, Array]:
+    """Return the Gauss-Newton eigenpairs, and the changes of the data along their vectors.
+
+    Those that are `known` serve if they reach down to the tolerance, and if those changes bear them out.
+    """
+    most = min(here.posterior.forward.size, here.whitened.space.size)
+    if known and len(known.values) and known.values[-1] > 0:
+        count = int(np.sum(known.values > tolerance / 2))
+        if count and (len(known.values) == most or known.values[-1] < tolerance):
+            values, vectors = known.values[:count], known.vectors[:count]
+            changes, scales = _changes(here, vectors), np.sqrt(1 + values)
+            columns = here.in_noise_units(changes) / scales
+            if np.abs(columns.T @ columns - np.diag(values / scales**2)).max() < tolerance / 10:
+                return values, vectors, changes
+    spectrum = misfit_spectrum(here, "gauss_newton", tolerance)
+    return spectrum.values, spectrum.vectors, _changes(here, spectrum.vectors)
+
+
+def _map_at(here: Evaluation, tolerance: float, known: LowRankGaussian | None = None) -> TransportMap:
     """Return the map that bends all eigenvectors. One more Gauss-Newton step makes a linear model's mean exact."""
     posterior, prior = here.posterior, here.posterior.prior
-    spectrum = misfit_spectrum(here, "gauss_newton", tolerance)
-    gaussian = LowRankGaussian(prior, here.whitened, spectrum.values, spectrum.vectors)
+    values, vectors, changes = _eigenpairs(here, tolerance, known)
+    gaussian = LowRankGaussian(prior, here.whitened, values, vectors)
     is_near_minimum = prior.norm(gaussian.power(here.gradient, -0.5)) < 1
     step = gaussian.power(here.gradient, -1.0) * -float(is_near_minimum)
     gaussian = replace(gaussian, mean=here.whitened + step)
-    if not len(spectrum.values):
+    if not len(values):
         return TransportMap.unbent(posterior, gaussian)
-    parts = (prior.shift(spectrum.vectors[part]) for part in slices(len(spectrum.values)))
-    changes = np.hstack([here.linearization.jacobian(part) for part in parts])
     fisher = posterior.likelihood.at(here.prediction).fisher
     is_stabilized = posterior.likelihood.stabilized(here.prediction) is not None
     tests = posterior.weight * (fisher.root_transpose(changes) if is_stabilized else fisher(changes))
     features, slopes, _ = stabilized(posterior.likelihood, here.prediction)
     offset = tests.T @ (features + slopes * here.linearization.jacobian(prior.shift(step))[:, 0])
-    scales = np.sqrt(1 + spectrum.values)
+    scales = np.sqrt(1 + values)
     accuracy = 1e-5 / (scales[0] + np.linalg.norm(tests.T @ (slopes * here.prediction) / scales))
     return TransportMap(posterior, gaussian, LowRankGaussian.of_prior(prior), tests, offset, float(accuracy))
 

@@ -28,6 +28,9 @@ class PointValues(Protocol):
     def transpose(self, weights: Array) -> Block:
         """Return the dual vectors of point loads with these weights."""
 
+    def owned_columns(self) -> scipy.sparse.csr_array:
+        """Return all rows of the matrix, with a column for each unknown that this rank owns."""
+
 
 def field_at(points: Points, space: FieldSpace, locator: Locator) -> PointValues:
     """Return the matrix that reads one field at the points."""
@@ -62,6 +65,9 @@ class _UniformValues:
     def transpose(self, weights: Array) -> Block:
         return Block(self._space, self._matrix.T @ weights, dual=True)
 
+    def owned_columns(self) -> scipy.sparse.csr_array:
+        return self._matrix
+
 
 class _StateValues:
     def __init__(self, points: Points, layout: StateLayout, locator: Locator, width: int) -> None:
@@ -88,3 +94,11 @@ class _StateValues:
         for rows, columns, _, values in self._pieces:
             loads.array[columns] = values.transpose(weights[rows]).array
         return loads
+
+    def owned_columns(self) -> scipy.sparse.csr_array:
+        entries = []
+        for rows, columns, _, values in self._pieces:
+            piece = values.owned_columns().tocoo()
+            entries.append((piece.data, rows[piece.row], columns[piece.col]))
+        data, rows, columns = map(np.concatenate, zip(*entries, strict=True))
+        return scipy.sparse.csr_array((data, (rows, columns)), (self.size, self._space.local_size))
