@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from html import escape
 from types import MappingProxyType
 from typing import Any, ClassVar, Self
 
@@ -66,7 +67,7 @@ def _default(value: object) -> Any:
 
 
 class Result:
-    """The base of all results. A result prints as a table, and `save`, `plot` and `tabulate` take it.
+    """The base of all results. A result shows as a table, in a notebook too, and `save`, `plot` and `tabulate` take it.
 
     A subclass needs only a `title` and a `summary`. If it is a distribution of the parameter too, it is shown by its
     mean, its standard deviation and its interval, and `load` gives those back as `StoredFields`. To come back as
@@ -109,8 +110,27 @@ class Result:
         """
         raise NotImplementedError(f"{type(self).__name__} has no summary")
 
+    def _shown(self) -> tuple[str, dict[str, Any], str]:
+        """Return the heading, the rows and the closing remark that people see. It needs no communication."""
+        return self.title if self.converged else f"{self.title} ({NOT_CONVERGED})", self.summary(), ""
+
     def __repr__(self) -> str:
-        return describe(self.title if self.converged else f"{self.title} ({NOT_CONVERGED})", self.summary())
+        heading, rows, remark = self._shown()
+        return describe(heading, rows) + (f"\n{remark}" if remark else "")
+
+    def _repr_html_(self) -> str:
+        """Return the printed form for a notebook, in which no text becomes markup or mathematics."""
+        if type(self).__repr__ is not Result.__repr__:
+            return f"<pre>{escape(repr(self))}</pre>"
+        (heading, rows, remark), left = self._shown(), 'style="text-align: left"'
+        lines = (
+            f"<tr><th {left}>{escape(str(name))}</th><td {left}>{escape(readable(value))}</td></tr>"
+            for name, value in rows.items()
+        )
+        return (
+            f'<div class="tex2jax_ignore mathjax_ignore"><p><strong>{escape(heading)}</strong></p>'
+            f"<table>{''.join(lines)}</table>{f'<p>{escape(remark)}</p>' if remark else ''}</div>"
+        )
 
     @property
     def subject(self) -> "Result":

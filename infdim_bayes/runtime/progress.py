@@ -1,4 +1,4 @@
-"""Progress on standard error of rank 0: a bar on a terminal, plain lines in a log."""
+"""Progress on rank 0: a bar on a terminal or in a notebook, plain lines in a log."""
 
 import math
 import os
@@ -18,7 +18,8 @@ class Progress:
     """The report of one stage of work, as a context manager."""
 
     def __init__(self, comm: MPI.Comm, title: str, show: bool = True) -> None:
-        style = os.environ.get(VARIABLE) or ("bar" if sys.stderr.isatty() else "lines")
+        in_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+        style = os.environ.get(VARIABLE) or ("bar" if in_notebook or sys.stderr.isatty() else "lines")
         if style not in ("bar", "lines", "off"):
             raise InputError(f"{VARIABLE} must be bar, lines or off, not {style!r}")
         self._title = title
@@ -26,7 +27,14 @@ class Progress:
         self._began = self._printed = time.monotonic()
         self._bar = None
         if self._style == "bar":
-            self._bar = tqdm(total=1.0, desc=title, bar_format="{desc:8} |{bar:20}| {elapsed}{postfix}")
+            self._bar = tqdm(
+                total=1.0,
+                desc=title,
+                bar_format="{desc:8} |{bar:20}| {elapsed}{postfix}",
+                file=sys.stdout if in_notebook else sys.stderr,  # a notebook shows standard error in red
+                miniters=0,
+                mininterval=0.2 if in_notebook else 0.0,  # and drops messages that come too fast
+            )
 
     @property
     def is_bar(self) -> bool:
@@ -37,7 +45,8 @@ class Progress:
         """Report that about `fraction` of the stage is done."""
         if self._bar is not None:
             self._bar.n = min(max(fraction, self._bar.n), 1.0)
-            self._bar.set_postfix_str(text)
+            self._bar.set_postfix_str(text, refresh=False)
+            self._bar.update(0)
         elif self._style == "lines":
             print(
                 f"{self._title} [{time.monotonic() - self._began:.1f} s] {text}", file=sys.stderr, flush=True

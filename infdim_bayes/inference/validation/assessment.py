@@ -13,7 +13,7 @@ from infdim_bayes.inference.gaussian.divergence import relative_to
 from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation
 from infdim_bayes.inference.gaussian_results import BareApproximation, GaussianResult, as_result
 from infdim_bayes.inference.records import Record, Witness
-from infdim_bayes.inference.results import RESULT_TYPES, Result, WarmStart, describe
+from infdim_bayes.inference.results import RESULT_TYPES, Result, WarmStart
 from infdim_bayes.inference.sampling.kernels.methods import MethodName, method_named
 from infdim_bayes.inference.sampling.modes import SEARCHES, Mode, Modes, find_modes
 from infdim_bayes.inference.validation.minimum import by_annealing, by_transport
@@ -85,8 +85,8 @@ class Objective(Result):
     def _rows(self, *names: str) -> dict[str, Any]:
         return {name: f"{getattr(self, name):.6g} +- {getattr(self, name + '_error'):.2g}" for name in names}
 
-    def __repr__(self) -> str:
-        return describe(self.title, self._rows("objective", "kl", "expected_misfit"))
+    def _shown(self) -> tuple[str, dict[str, Any], str]:
+        return self.title, self._rows("objective", "kl", "expected_misfit"), ""
 
     @cached_property
     def subject(self) -> Result:
@@ -169,9 +169,8 @@ class Assessment(Objective):
     title = "Assessment"
     kind = "assessment"
 
-    def __repr__(self) -> str:
-        rows = self._rows("objective", "kl", "expected_misfit", "minimum", "gap")
-        return f"{describe(self.title, rows)}\n{self.verdict}"
+    def _shown(self) -> tuple[str, dict[str, Any], str]:
+        return self.title, self._rows("objective", "kl", "expected_misfit", "minimum", "gap"), self.verdict
 
 
 def _checked_gaussian(approximation: GaussianMeasure, posterior: Posterior, *sizes: int) -> LowRankGaussian:
