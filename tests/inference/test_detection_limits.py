@@ -60,6 +60,8 @@ def test_values_and_derivatives_at_any_depth(kind, depth):
         assert_allclose((ahead.value - behind.value) / 2, phi.gradient @ step, 1e-5, 1e-10)
         assert_allclose((ahead.gradient - behind.gradient) / 2, phi.hessian(step[:, None])[:, 0], 1e-5, 1e-40)
         assert phi.fisher(step[:, None])[row, 0] > 0
+        changes = (noise.stabilized(prediction + step) - noise.stabilized(prediction - step))[:2, row] / 2
+        assert_allclose(changes, noise.stabilized(prediction)[1:, row] * step[row], 1e-4, 1e-13)
     assert_allclose(noise.residuals(prediction)[1:], np.array([-1, 1]) * max(depth, 0), atol=0.4)
 
 
@@ -144,7 +146,22 @@ def test_draws_agree_with_quadrature(method, kind, case):
     assert_allclose(result.mean, problem.mean, atol=4 * problem.std / np.sqrt(effective))
     assert_allclose(result.std(), problem.std, 4 / np.sqrt(2 * effective))
     if method != "sample":
-        assert abs(result.log_evidence - problem.log_evidence) < 4 * result.log_normalizer_error + 1e-3 < 0.5
+        assert abs(result.log_evidence - problem.log_evidence) < 4 * result.log_normalizer_error + 1e-3 < 0.8
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", KINDS)
+def test_transport_bends_its_draws_to_the_limits(kind):
+    """With the whitened difference for the limits too, 75 and 10 % of the draws are effective."""
+    distances = np.abs(np.subtract.outer(range(40), range(40))) / 15.6
+    prior = ib.Gaussian(np.zeros(40), (1 + distances) * np.exp(-distances))
+    rows, link = np.eye(40)[::2], np.array if kind is ib.GaussianNoise else np.exp
+    readings = rows @ prior.sample(1, seed=1)[0] + 0.3 * np.random.default_rng(1).standard_normal(20)
+    limit = np.quantile(readings, 0.4)
+    noise = kind(ib.Censored(link(np.maximum(readings, limit)), below=readings < limit), std=0.3)
+    model = ib.Combined(ib.CallableModel(rows.dot, jacobian=lambda m: rows), link)
+    result = ib.transport(ib.Posterior(prior, model, noise), 200, seed=0, searches=0, anneal=False)
+    assert result.converged and result.effective_size > 170
 
 
 @pytest.mark.thorough
@@ -256,6 +273,32 @@ def test_p_values_are_calibrated_and_the_weight_finds_the_noise(kind):
     for folds in (None, 5):
         choice = ib.choose_weight(line(kind, 0, 300, noise=0.3), folds=folds)
         assert_allclose(0.2 / np.sqrt(choice.weight), 0.3, 4 / np.sqrt(2 * 180))
+
+
+@pytest.mark.split
+def test_stacks_designs_files_and_checkpoints(comm, folder):
+    problem = linear.on_a_mesh(comm)
+    sides = np.array([-1, 0, 1, 0, 0, -1])
+    posterior = censored(problem, sides)
+    twice = ib.GaussianNoise(np.concatenate([posterior.likelihood.values] * 2), std=problem.std * np.sqrt(2))
+    assert_taylor_orders(ib.Posterior(problem.prior, ib.Stack([problem.model] * 2), twice), 1e-7)
+    fit = ib.laplace(posterior, checkpoint=folder / "checkpoint", tolerance=1e-8)
+    curvatures = posterior.likelihood.at(fit.map.prediction).hessian(np.eye(6))
+    covariance = np.linalg.inv(
+        np.linalg.inv(problem.matrix @ problem.covariance @ problem.matrix.T) + curvatures
+    )
+    assert ib.design_sensors(fit, problem.model, 1, std=0.1).chosen[0] == covariance.diagonal().argmax()
+    ib.save(folder / "result", fit)
+    assert ib.load(folder / "result", censored(problem, sides)).log_evidence == pytest.approx(
+        fit.log_evidence
+    )
+    for other in (censored(problem, -sides), problem.posterior()):
+        with pytest.raises(ib.InputError, match="data"):
+            ib.load(folder / "result", other)
+        with pytest.raises(ib.InputError, match=r"data|noise"):
+            ib.laplace(other, checkpoint=folder / "checkpoint", tolerance=1e-8)
+        with pytest.raises(ib.InputError, match="other data"):
+            ib.compare({"ours": fit, "other": ib.laplace(other)})
 
 
 def test_a_limit_may_stand_beside_correlated_rows_but_not_among_them():

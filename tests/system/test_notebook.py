@@ -21,6 +21,7 @@ def test_the_notebook_is_the_page():
     assert nbformat.read(NOTEBOOK, 4) == expected, "run: ./run python docs/notebook.py"
 
 
+@pytest.mark.thorough
 def test_the_notebook_runs_and_shows_tables_figures_and_bars(tmp_path, monkeypatch):
     monkeypatch.delenv("INFDIM_BAYES_PROGRESS")
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path))

@@ -127,3 +127,23 @@ class NormalNoise(Measured):
             terms[rows], ratios, curvatures[rows] = probit(sides * white[rows])
             slopes[rows] = -sides * ratios
         return terms, slopes, curvatures
+
+    def _deviances(self, white: Array, slopes: Array, curvatures: Array) -> Array:
+        """Return what `stabilized` does, from the whitened difference and its two derivatives in the prediction.
+
+        For a limit it is the signed root of twice its term, which levels off on the safe side as the posterior does.
+        """
+        if self.sides is None:
+            return np.array([white, slopes, curvatures])
+        rows, sides = self._limit_rows()
+        terms, ratios, bends = probit(sides * white[rows])
+        roots = np.sqrt(2 * terms)
+        inverses = np.divide(1, roots, out=np.zeros(len(rows)), where=roots > 0)
+        first, result = ratios * inverses, np.array([white, slopes, curvatures])
+        second = -sides * (bends - first**2) * inverses
+        result[:, rows] = (
+            -sides * roots,
+            first * slopes[rows],
+            second * slopes[rows] ** 2 + first * curvatures[rows],
+        )
+        return result

@@ -103,6 +103,12 @@ class GaussianNoise(NormalNoise):
         residuals = (self.numbers - prediction) / self.std
         return residuals if self.sides is None else -self._terms(-residuals)[1]
 
+    def stabilized(self, prediction: Array) -> Array | None:
+        if self.sides is None or self._is_coupled.any():
+            return None
+        slopes = self._root.solve(np.ones((len(prediction), 1)))[:, 0]
+        return self._deviances(self.whitened(prediction), slopes, np.zeros(len(slopes)))
+
     def at(self, prediction: Array) -> Misfit:
         terms, slopes, curvatures = self._terms(self.whitened(prediction))
         solve, roots = self._root.solve, np.sqrt(np.maximum(curvatures, LEAST_CURVATURE))[:, None]
@@ -279,7 +285,7 @@ class LogNormalNoise(NormalNoise):
 
     def stabilized(self, prediction: Array) -> Array:
         slopes = self._slopes(prediction)
-        return np.array([self.whitened(prediction), slopes, -self.std * slopes**2])
+        return self._deviances(self.whitened(prediction), slopes, -self.std * slopes**2)
 
     def tails(self, predictions: Array) -> Array:
         white = self.whitened(np.maximum(predictions, 1e-30 * self.numbers).T).T

@@ -43,7 +43,7 @@ def prior_fingerprint(prior: Prior) -> Fingerprint:
 
 def data_fingerprint(posterior: Posterior) -> Fingerprint:
     """Return checksums of the data and the noise model. It needs no solve."""
-    values, size = posterior.likelihood.values, posterior.forward.size
+    values, size = posterior.likelihood.numbers, posterior.forward.size
     if values is None:
         return {"data": [size, None], "noise": None}
     probe = Stream.DATA_FINGERPRINT.key().at(0).normal(np.arange(size, dtype=np.uint64))

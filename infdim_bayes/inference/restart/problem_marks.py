@@ -80,13 +80,15 @@ class Marks:
         """Return "data" or "noise" if that differs in this posterior. It needs no solve."""
         if "marks/centre" not in self.arrays:
             return None
-        likelihood, values = posterior.likelihood, posterior.likelihood.values
+        likelihood, values = posterior.likelihood, posterior.likelihood.numbers
         centre, noise = self.arrays["marks/centre"], self.arrays["marks/noise"]
         if len(centre) != posterior.forward.size:
             return "data"
         if self.arrays["marks/is_measured"] != (values is not None):
             return "noise"
         if values is not None and (np.abs(values - centre) > data_slack(centre, noise)).any():
+            return "data"
+        if np.any(self.arrays.get("marks/sides", 0) != (0 if likelihood.sides is None else likelihood.sides)):
             return "data"
         stored, ours = self.arrays["marks/responses"], _responses(likelihood, centre, noise)
         slack = _response_slack(stored, data_slack(centre, noise) / noise, is_measured=values is not None)
@@ -175,7 +177,7 @@ def _transformed(prior: Prior, points: Array, spread: Array) -> tuple[Array, Arr
 
 def _likelihood_marks(likelihood: Likelihood, prediction: Array | None) -> Mapping[str, np.ndarray]:
     """Take the marks around the measured values. A custom misfit shows none, so a prediction stands for them."""
-    if (centre := prediction if likelihood.values is None else likelihood.values) is None:
+    if (centre := prediction if likelihood.values is None else likelihood.numbers) is None:
         return {}
     noise = noise_scale(likelihood, centre)
     return {
@@ -184,7 +186,7 @@ def _likelihood_marks(likelihood: Likelihood, prediction: Array | None) -> Mappi
         "marks/responses": _responses(likelihood, centre, noise),
         "marks/is_measured": np.array(likelihood.values is not None),
         "marks/log_constant": np.array(likelihood.log_constant),
-    }
+    } | ({} if likelihood.sides is None else {"marks/sides": likelihood.sides})
 
 
 def _responses(likelihood: Likelihood, centre: Array, noise: Array) -> Array:

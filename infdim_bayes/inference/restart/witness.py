@@ -67,7 +67,7 @@ def noise_scale(likelihood: Likelihood, prediction: Array) -> Array:
     measured values if there are any, with half a count added to Poisson's zeros. A custom misfit may be flat, or
     have no curvature to give; its stated scale serves then.
     """
-    values, size = likelihood.values, len(prediction)
+    values, size = likelihood.numbers, len(prediction)
     normals = Stream.DATA_FINGERPRINT.key().at(4).normal(np.arange(NOISE_PROBES * size, dtype=np.uint64))
     signs = np.sign(normals).reshape(size, NOISE_PROBES)
     scale = np.full(size, np.inf)
