@@ -18,6 +18,7 @@ ORDER = [
     "runtime",
     "linalg",
     "linalg.solvers",
+    "core.dates",
     "core.sensors",
     "core.distributions",
     "core.models",

@@ -2,32 +2,48 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
+from infdim_bayes.core.dates import Times, TimesLike, as_times
 from infdim_bayes.errors import InputError
 from infdim_bayes.runtime.checks import Array, finite_array, row_name
 
+type Units = Mapping[str, str | Sequence[str]]
+"""These are the units of some of "x", "y", "z", "t" and "value". That of "value" may differ from row to row."""
+
+UNIT_COLUMNS = ("length_unit", "time_unit", "unit")
+"""These columns of a table of sensors have the units of the coordinates, of the times and of the readings."""
+
 
 class Sensors:
-    """Rows of readings. Every array has one entry for each row, and is the same on every rank."""
+    """Rows of readings. Every array has one entry for each row, and is the same on every rank.
+
+    Attributes:
+        times: When each row reads: numbers, dates or durations. A PDE model's own copy has them as its numbers.
+        shown_times: The times as tables and reports show them.
+        units: Those of the coordinates and of the `shown_times` that are known, by "x", "y", "z" and "t".
+        value_units: The unit of each row's reading, if any is known.
+    """
 
     def __init__(
         self,
         count: int,
-        times: ArrayLike | None,
+        times: TimesLike | None,
         sources: ArrayLike | None,
         names: ArrayLike | None,
         name_row: Callable[[int], str],
         part: ArrayLike | None = None,
+        units: Units | None = None,
     ) -> None:
         self._count = count
         self.name_row = name_row
-        self.times = self._column("times", times)
+        self.times = self.shown_times = None if times is None else self._times(times)
+        self.units, self.value_units = self._units(units or {})
         self.sources = self._indices("sources", sources)
         self.names = None
         if names is not None:
@@ -46,7 +62,8 @@ class Sensors:
         if not len(chosen):
             raise InputError("no sensors are left")
         subset = copy.copy(self)
-        vars(subset).update({name: v[chosen] for name, v in vars(self).items() if isinstance(v, np.ndarray)})
+        columns = {name: each for name, each in vars(self).items() if isinstance(each, np.ndarray | pd.Index)}
+        vars(subset).update({name: column[chosen] for name, column in columns.items()})
         subset._count, subset.name_row = len(chosen), lambda row: self.name_row(chosen[row])
         return subset
 
@@ -83,7 +100,16 @@ class Sensors:
 
     def columns(self) -> dict[str, Any]:
         """Return what describes each row, by the names of the columns that `read_observations` takes."""
-        return _given({"name": self.names, "t": self.times, "source": self.sources} | self._words())
+        rows = {"name": self.names, "t": self.shown_times, "source": self.sources}
+        return _given(rows | self._words() | self._unit_columns())
+
+    def _unit_columns(self) -> dict[str, Any]:
+        lengths = {self.units[axis] for axis in "xyz" if axis in self.units}
+        units = [lengths.pop() if len(lengths) == 1 else None, self.units.get("t"), self.value_units]
+        return {
+            key: np.broadcast_to(np.asarray(unit, dtype=object), len(self))
+            for key, unit in _given(dict(zip(UNIT_COLUMNS, units, strict=True))).items()
+        }
 
     def _words(self) -> dict[str, Any]:
         return {"part": self.parts, "half": self.halves}
@@ -94,7 +120,9 @@ class Sensors:
 
     def numbers(self) -> Array:
         """Return the places, times, components and sources in one list, by which stored work knows its sensors."""
-        table = self.table().drop(columns="name", errors="ignore")
+        table = self.table().drop(columns=["name", *UNIT_COLUMNS], errors="ignore")
+        if isinstance(self.shown_times, pd.Index):  # as days, and small enough not to hide the other numbers
+            table["t"] = self.shown_times.as_unit("us").asi8 / 86400e6 % 1021
         for key in _given(self._words()):
             table[key] = table[key].map(lambda word: zlib.crc32(word.encode()) % 1021)
         return table.to_numpy(float).ravel()
@@ -103,18 +131,39 @@ class Sensors:
         """Return the points that maps should mark, with three coordinates."""
         return np.empty((0, 3))
 
-    def _column(self, name: str, values: ArrayLike | None) -> Array | None:
-        if values is None:
-            return None
+    def _times(self, given: TimesLike) -> Times:
+        times = as_times("times", given)
+        if not isinstance(times, pd.Index):
+            return self._column("times", times)
+        if len(times) not in (1, len(self)):
+            raise InputError(f"times has shape {times.shape}, but there are {len(self)} sensors")
+        return times.repeat(len(self) // len(times))
+
+    def _units(self, given: Units) -> tuple[dict[str, str], np.ndarray | None]:
+        if not isinstance(given, Mapping) or not set(given) <= {*"xyzt", "value"}:
+            raise InputError(
+                f'units must be a dict such as {{"x": "m", "t": "h", "value": "Pa"}}, not {given!r}'
+            )
+        for key, unit in given.items():
+            shapes = [(), (len(self),)] if key == "value" else [()]
+            entries = np.asarray(unit, dtype=object)
+            if entries.shape not in shapes or not all(isinstance(each, str) for each in entries.flat):
+                raise InputError(f"units[{key!r}] must be the name of a unit, not {unit!r:.80}")
+        keys = "xyz" if isinstance(self.times, pd.Index | None) else "xyzt"
+        of_values = np.broadcast_to(np.asarray(given.get("value", ""), dtype=object), len(self))
+        known = {key: str(given[key]) for key in keys if given.get(key)}
+        return known, of_values if "value" in given and any(of_values) else None
+
+    def _column(self, name: str, values: ArrayLike) -> Array:
         column = finite_array(name, values)
         if column.shape not in ((), (len(self),)):
             raise InputError(f"{name} has shape {column.shape}, but there are {len(self)} sensors")
         return np.broadcast_to(column, len(self))
 
     def _indices(self, name: str, values: ArrayLike | None) -> NDArray[np.int64] | None:
-        column = self._column(name, values)
-        if column is None:
+        if values is None:
             return None
+        column = self._column(name, values)
         bad = np.flatnonzero((column < 0) | (column >= 2**31) | (column != np.round(column)))
         if len(bad):
             raise InputError(
@@ -128,13 +177,15 @@ class Points(Sensors):
 
     Args:
         points: The coordinates, of shape (rows, dimension). On a line, a flat list will do.
-        times: When each reading was taken.
+        times: When each reading was taken: numbers, dates or durations.
         components: Which component of a vector or mixed state each row reads, counting from 0 through
             the flattened value.
         sources: Which source each reading belongs to, counting from 0.
         names: What reports and tables call each row, such as its well.
         directions: Vectors. Each row then reads the gradient times its vector, and not the value.
         part: For a state in named parts, the one that each row reads. `components` then count within it.
+        units: For reports and plots, such as `{"x": "m", "y": "m", "value": "mg/L"}`. A model with a `time_unit`
+            converts times from the unit of "t".
         snap: Sensors up to this far outside the mesh read at the nearest point of it.
         name_row: Gives the words by which messages name a row, such as its line in a file.
 
@@ -146,12 +197,13 @@ class Points(Sensors):
         self,
         points: ArrayLike,
         *,
-        times: ArrayLike | None = None,
+        times: TimesLike | None = None,
         components: ArrayLike | None = None,
         sources: ArrayLike | None = None,
         names: ArrayLike | None = None,
         directions: ArrayLike | None = None,
         part: str | Sequence[str] | None = None,
+        units: Units | None = None,
         snap: float = 0.0,
         name_row: Callable[[int], str] = row_name,
     ) -> None:
@@ -162,7 +214,7 @@ class Points(Sensors):
                 "points must have at least one row, of 1, 2 or 3 coordinates, "
                 f"but has shape {coordinates.shape}. Each row is one point: np.column_stack([x, y])"
             )
-        super().__init__(len(self.points), times, sources, names, name_row, part)
+        super().__init__(len(self.points), times, sources, names, name_row, part, units)
         self.components = self._indices("components", components)
         self.snap = float(finite_array("snap", snap))
         self.directions = None
@@ -178,10 +230,11 @@ class Points(Sensors):
             {
                 "name": self.names,
                 **place,
-                "t": self.times,
+                "t": self.shown_times,
                 "component": self.components,
                 "source": self.sources,
                 **self._words(),
+                **self._unit_columns(),
             }
         )
 
@@ -199,20 +252,22 @@ class Functionals(Sensors):
     Args:
         functionals: For each row, a function of (u, m) that gives a UFL form with no test function. One
             function serves for all `times` and `sources`. Rows with the same function share its work.
-        times: When each reading was taken.
+        times: When each reading was taken: numbers, dates or durations.
         sources: Which source each reading belongs to, counting from 0.
         names: What reports and tables call each row.
         part: For a state in named parts, the one that the functions get as u. By default, they get the dict.
+        units: As for `Points`.
     """
 
     def __init__(
         self,
         functionals: Functional | Sequence[Functional],
         *,
-        times: ArrayLike | None = None,
+        times: TimesLike | None = None,
         sources: ArrayLike | None = None,
         names: ArrayLike | None = None,
         part: str | Sequence[str] | None = None,
+        units: Units | None = None,
     ) -> None:
         if callable(functionals):
             functionals = [functionals] * max(np.size(times), np.size(sources))  # type: ignore[arg-type]
@@ -220,7 +275,7 @@ class Functionals(Sensors):
             raise InputError(
                 "Functionals takes a list of functions of (u, m), each of which gives a UFL form"
             )
-        super().__init__(len(functionals), times, sources, names, row_name, part)
+        super().__init__(len(functionals), times, sources, names, row_name, part, units)
         self.functionals = np.fromiter(functionals, dtype=object)
 
 
@@ -304,6 +359,11 @@ class SensorTable:
     def numbers(self) -> Array:
         """Return the `numbers` of all groups."""
         return np.concatenate([group.numbers() for group in self.groups])
+
+    def length_units(self) -> dict[str, str]:
+        """Return the unit of each coordinate for which the groups state one and the same."""
+        stated = {axis: {group.units[axis] for group in self.groups if axis in group.units} for axis in "xyz"}
+        return {axis: units.pop() for axis, units in stated.items() if len(units) == 1}
 
     def places(self) -> Array:
         """Return the `places` of all groups, each once."""

@@ -8,10 +8,12 @@ from dolfinx import fem
 from mpi4py import MPI
 
 from infdim_bayes.core.distributions.base import Distribution, Parameter
+from infdim_bayes.core.likelihoods.censored import Censored
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.evaluate import block_of, halves_of
 from infdim_bayes.inference.gaussian_results import as_result
 from infdim_bayes.inference.results import Result
+from infdim_bayes.inference.stored_fields import StoredFields
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.groups import groups_of
 
@@ -88,12 +90,35 @@ def by_part(vectors: dict[str, Block]) -> Parts:
 def data_fit(result: Result) -> pd.DataFrame | None:
     """Return each datum's sensor, `measured`, `predicted`, and `residual` in units of the noise. Collective.
 
-    The prediction is the MAP point's. Without one it is the mean's, which costs a solve.
+    The prediction is the MAP point's. Without one it is the mean's, which costs a solve. A censored reading has no
+    `measured` value, but a `limit`, and "<" or ">" in the column `censored`.
     """
     posterior = result.subject.posterior
     if posterior is None or (prediction := result.subject.predicted_data()) is None:
         return None
-    table = posterior.sensors.table()
-    if posterior.likelihood.values is not None:
-        table["measured"] = posterior.likelihood.values
-    return table.assign(predicted=prediction, residual=posterior.likelihood.residuals(prediction))
+    table, likelihood = posterior.sensors.table(), posterior.likelihood
+    if isinstance(values := likelihood.values, Censored):
+        table["measured"] = np.where(values.sides, np.nan, values.numbers)
+        table["censored"], table["limit"] = values.marks, np.where(values.sides, values.numbers, np.nan)
+    elif values is not None:
+        table["measured"] = values
+    return table.assign(predicted=prediction, residual=likelihood.residuals(prediction))
+
+
+def length_units(result: Result) -> dict[str, str]:
+    """Return the units of those coordinates for which a result's sensors state one."""
+    if isinstance(result, StoredFields):
+        return result.about.get("units", {})
+    posterior = result.subject.posterior
+    return {} if posterior is None else posterior.sensors.length_units()
+
+
+def common_unit(table: pd.DataFrame, column: str = "unit") -> str:
+    """Return the unit that all rows of a table have in one of its `UNIT_COLUMNS`, or else ""."""
+    units = table[column].unique() if column in table else []
+    return units[0] if len(units) == 1 and isinstance(units[0], str) else ""
+
+
+def with_unit(label: str, unit: str | None) -> str:
+    """Return the label of an axis or a column, with its unit if that is known."""
+    return f"{label} ({unit})" if unit else label

@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 from infdim_bayes.runtime.missing_values import ROUNDING, is_conventional, stated_marks, unstated_marks
 
 DATES_ADVICE = (
-    "dates and durations are not numbers, since the model's unit of time is not known. Give numbers in that unit: "
-    "for days, (dates - start) / np.timedelta64(1, 'D') or durations / np.timedelta64(1, 'D'), "
-    "with one start for the model and its sensors; for seconds, duration.total_seconds()"
+    "dates and durations are not numbers, and serve only as the times of sensors and of a TransientPDE. Elsewhere, "
+    "divide them by their unit: (dates - start) / np.timedelta64(1, 'D'), or durations / np.timedelta64(1, 's')"
 )
 
 
@@ -72,8 +71,8 @@ class Variable:
         # CF, section 4.4: a date is stored as the count of a unit "since" an epoch.
         if re.search(r"\w\s+since\s+-?\d", units := _text(self._attributes, "units")):
             raise TypeError(
-                f"these are dates in {units}, and {DATES_ADVICE}. If the model counts in the same unit "
-                "from the same start, pass the plain array"
+                f"these are dates in {units}, which xarray decodes when it opens a file; {DATES_ADVICE}. "
+                "If the model counts in the same unit from the same start, pass the plain array"
             )
         self._type = np.asarray(values).dtype if self._attributes else np.dtype(np.float64)
         stored = as_floats(values) if isinstance(values, list | tuple) else _cast(values)

@@ -189,6 +189,7 @@ def test_decimal_option_settles_an_ambiguous_file(read):
         ("x,value\n1,\n", "there are no readings"),
         ("", "the file is empty"),
         (bytes(range(256)), "this is binary"),
+        ("x,value\n1,2\n3,\x004\n", "line 3: this is binary"),
         ("x,value\n1,2\n".encode("utf-16"), "this is binary or UTF-16"),
     ],
 )

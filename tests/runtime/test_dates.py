@@ -1,16 +1,13 @@
-"""Dates and durations are refused wherever a number is taken, and the advice in the message gives the right result."""
+"""Dates and durations are refused wherever a number is taken that is not a time."""
 
 import datetime
 
 import netCDF4
 import numpy as np
-import openpyxl
 import pandas as pd
 import pytest
-import ufl
 import xarray as xr
 from dolfinx import fem, mesh
-from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
 
@@ -36,14 +33,6 @@ SPELLINGS = {
 ADVICE = r"np.timedelta64\(1, 'D'\)"
 
 
-def decay(space, times, at):
-    def step(u, u_old, m, v, t, dt):
-        return ((u - u_old) / dt + 0.25 * ufl.exp(m) * u) * v * ufl.dx
-
-    sensor = ib.Points([0.5], times=at)
-    return ib.TransientPDE(step, state=space, parameter=space, times=times, initial=1.0, observe=sensor)
-
-
 @pytest.fixture(scope="module")
 def line(comm):
     return fem.functionspace(mesh.create_unit_interval(comm, 2), ("Lagrange", 1))
@@ -53,15 +42,12 @@ def line(comm):
 def test_no_argument_takes_ticks(line, dates):
     x = [0.1, 0.2, 0.3]
     for call in [
-        lambda: decay(line, dates, 2.0),
-        lambda: ib.Points(x, times=dates),
         lambda: ib.Points(dates),
-        lambda: ib.Functionals(lambda u, m: u * ufl.dx, times=dates),
         lambda: ib.GaussianNoise(dates, std=1.0),
         lambda: ib.ComplexNoise(dates, std=1.0),
         lambda: ib.drop_missing(ib.Points(x), dates),
         lambda: ib.drop_missing(ib.Points(x), x, std=dates),
-        lambda: ib.read_observations({"x": x, "t": dates, "value": x}),
+        lambda: ib.read_observations({"x": x, "value": dates}),
         lambda: ib.read_observations({"x": x, "value": x}, std=dates),
         lambda: ib.from_grid(line, dates, x=(0, 1)),
         lambda: ib.from_grid(line, x, x=dates),
@@ -84,32 +70,6 @@ def test_no_single_number_is_a_duration(line, span):
             call()
     with pytest.raises(ib.InputError, match="whole number"):
         ib.Gaussian(0.0, 1.0).sample(span, seed=0)
-
-
-def test_the_advice_gives_the_decay_of_implicit_euler(line):
-    day, noon = np.timedelta64(1, "D"), np.datetime64("2021-03-02T12")
-    model = decay(line, (DAYS - DAYS[0]) / day, (noon - DAYS[0]) / day)
-    assert_allclose(model(0.0), (1.25**-1 + 1.25**-2) / 2)
-
-
-@pytest.mark.parametrize(
-    "cell", ["2021-03-01", "01.03.2021", "3/1/2021 10:00", "00:05:00", "4 days", "20210301"]
-)
-def test_dates_in_a_text_table(written, cell):
-    with pytest.raises(ib.InputError, match=f"line 2, column 't'.*{ADVICE}"):
-        ib.read_observations(written(f"x,t,value\n1,{cell},2\n", "heads.csv"))
-
-
-@pytest.mark.parametrize(
-    "cell", [datetime.date(2021, 3, 1), datetime.time(1, 30), datetime.timedelta(hours=30)]
-)
-def test_dates_in_a_workbook(tmp_path, cell):
-    book = openpyxl.Workbook()
-    book.active.append(["x", "t", "value"])
-    book.active.append([1, cell, 2])
-    book.save(tmp_path / "heads.xlsx")
-    with pytest.raises(ib.InputError, match=f"row 2, column 't'.*{ADVICE}"):
-        ib.read_observations(tmp_path / "heads.xlsx")
 
 
 def test_dates_may_be_names_or_stand_in_other_columns():

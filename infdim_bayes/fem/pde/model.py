@@ -8,8 +8,8 @@ from typing import Any, Self
 
 import ufl
 from dolfinx import fem
-from numpy.typing import ArrayLike
 
+from infdim_bayes.core.dates import TimesLike, TimeUnit
 from infdim_bayes.core.distributions.base import FieldLike
 from infdim_bayes.core.models.transformed import ModelWithSpace
 from infdim_bayes.core.sensors import Sensors
@@ -36,7 +36,7 @@ from infdim_bayes.fem.pde.state.modes import NullspaceLike, make_nullspace
 from infdim_bayes.fem.pde.state.point_loads import PointLoad
 from infdim_bayes.fem.pde.state.symbols import StateSpaces, StateSymbols
 from infdim_bayes.fem.pde.step_cache import Dependencies
-from infdim_bayes.fem.pde.time_grid import Schedule, TimeGrid
+from infdim_bayes.fem.pde.time_grid import Schedule, TimeGrid, with_counted_times
 from infdim_bayes.fem.systems.complex_forms import Splitter
 from infdim_bayes.linalg.counts import Counts
 from infdim_bayes.linalg.solvers.petsc_options import PetscOptions, collect_options
@@ -61,9 +61,11 @@ DEFAULT_MEMORY = 2**31
 class TimeStepping:
     """These are the arguments that a transient model has beyond a steady one's, as `TransientPDE` takes them."""
 
-    times: ArrayLike
+    times: TimesLike
     initial: InitialState
     schedule: Schedule | None
+    time_unit: TimeUnit | None
+    start: TimesLike | None
 
 
 class PDEModel(ModelWithSpace):
@@ -114,7 +116,13 @@ class PDEModel(ModelWithSpace):
         self.time_grid: TimeGrid | None = None
         initial = None
         if time_stepping is not None:
-            self.time_grid = TimeGrid(symbols.mesh, time_stepping.times, time_stepping.schedule)
+            self.time_grid = TimeGrid(
+                symbols.mesh,
+                time_stepping.times,
+                time_stepping.schedule,
+                time_stepping.time_unit,
+                time_stepping.start,
+            )
         times = self.time_grid.times if self.time_grid else None
         self.steps = 1 if times is None else len(times) - 1
         form = fix_quadrature(_called(weak_form, symbols, m, self.time_grid), quadrature_degree)
@@ -138,7 +146,7 @@ class PDEModel(ModelWithSpace):
         locator = Locator(symbols.mesh)
         self.sources = [Source(each, layout, self.parameter.variables, locator) for each in written]
         self.observation = ObservationOperator(
-            observe,
+            with_counted_times(observe, self.time_grid),
             layout,
             self.parameter.variables,
             m,

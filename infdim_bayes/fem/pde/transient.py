@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 import ufl
 from dolfinx import fem
-from numpy.typing import ArrayLike
 
+from infdim_bayes.core.dates import TimesLike, TimeUnit
 from infdim_bayes.core.distributions.base import Draws, ParameterLike
 from infdim_bayes.core.models.base import Costs, Linearization
 from infdim_bayes.core.sensors import Sensors
@@ -54,14 +54,18 @@ class TransientPDE(PDEModel):
         state: The space of u: scalar, vector or mixed. Or a dict of spaces and `Scalars`, and then u, u_old and v
             are dicts.
         parameter: The space of m, on any mesh; `Scalars` or `Regions`; or a dict of those, and then m is a dict.
-        times: The initial time, and then the end of each step.
+        times: The initial time, and then the end of each step: numbers, or with a `time_unit`, dates or durations.
         initial: The first state: a number, a `Function` or a UFL expression; or a function that gives one from m.
             For a state in parts, a dict of those.
         observe: Sensors with times. Between two steps, their readings are interpolated linearly.
+        time_unit: The unit of t and dt, and so of the form's coefficients: "second", "minute", "hour", "day", "week",
+            "year" (of 365.25 days), or a duration.
+        start: The date at which t is 0. By default, the first of the `times`, if they are dates.
         bcs: Dirichlet conditions on u: DOLFINx's, and `Dirichlet` for values that depend on m or t.
         sources: The experiments, if there are several, as for `SteadyPDE`. A `Load` may have a history.
         nullspace: For a step whose operator is singular, as for `SteadyPDE`.
-        schedule: For Constants and Functions in the form or the conditions, gives their value from the time.
+        schedule: For Constants and Functions in the form or the conditions, gives their value from the number t.
+            Or a Series of values by their times, which is interpolated linearly.
         quadrature_degree: The degree for integrals that name none. By default, UFL's estimate for the step's form.
         solver: "direct", "iterative", or "auto", which chooses by the size and the kind of the operator.
         petsc_options: Options for KSP, PC and SNES, without a prefix.
@@ -69,10 +73,12 @@ class TransientPDE(PDEModel):
         stored_states: The most states to keep, if fewer than `memory` allows. It must be 4 at least.
 
     Attributes:
-        times: The times, as an array.
+        times: The values of t, as an array.
+        dates: The same as a `DatetimeIndex`, or None if the model has no dates.
 
     Raises:
-        InputError: If the times do not increase or a sensor reads outside them, and in the cases of `SteadyPDE`.
+        InputError: If the times do not increase or a sensor reads outside them, if there are dates or durations
+            but no `time_unit`, and in the cases of `SteadyPDE`.
     """
 
     costs = Costs(block_speedup=BLOCK_SPEEDUP)
@@ -83,9 +89,11 @@ class TransientPDE(PDEModel):
         *,
         state: StateSpaces,
         parameter: ParameterSpaces,
-        times: ArrayLike,
+        times: TimesLike,
         initial: InitialState,
         observe: Sensors | Sequence[Sensors],
+        time_unit: TimeUnit | None = None,
+        start: TimesLike | None = None,
         bcs: BoundaryConditions = (),
         sources: SourcesLike | None = None,
         nullspace: NullspaceLike | None = None,
@@ -102,7 +110,7 @@ class TransientPDE(PDEModel):
             step,
             state=state,
             parameter=parameter,
-            time_stepping=TimeStepping(times, initial, schedule),
+            time_stepping=TimeStepping(times, initial, schedule, time_unit, start),
             observe=observe,
             bcs=bcs,
             sources=sources,
@@ -113,7 +121,7 @@ class TransientPDE(PDEModel):
             memory=memory,
         )
         assert self.time_grid is not None
-        self.times = self.time_grid.times
+        self.times, self.dates = self.time_grid.times, self.time_grid.dates
         if stored_states is not None:
             self.stored_states = min(self.stored_states, stored_states)
         self._uses_time_invariance = self._is_time_invariant() and self._whole_jacobian_pays()

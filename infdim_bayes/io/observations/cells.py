@@ -2,12 +2,13 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from itertools import compress
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
+from numpy.typing import ArrayLike, NDArray
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.runtime.checks import Array
@@ -16,7 +17,20 @@ from infdim_bayes.runtime.decoding import DATES_ADVICE
 type Cell = str | float
 """Text, which is "" in an empty cell; or a number that a workbook or a DataFrame holds as one."""
 
-_NO_READING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "--"}
+type Column = np.ndarray | pd.Index
+"""A column is an array of cells. The dates or durations of a DataFrame stay as they are."""
+
+type Positions = dict[str, int]
+"""This has the index in a row of each column that is in use, by the library's key for it, such as "x"."""
+
+type Mask = NDArray[np.bool_]
+
+UNDECODED = "\N{REPLACEMENT CHARACTER}"
+NUMERIC = ("x", "y", "z", "t", "component", "source", "value", "std")
+"""These are the keys of the columns of numbers."""
+
+_NO_READING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "-", "--", "---", "*", "***"}
+_NO_READING |= {"ice", "eqp", "ssn", "dis", "mnt", "rat"}  # the US Geological Survey's reasons for a gap
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+")  # such as 1,234.5
 _DECIMALS = re.compile(r"([.,])\d+([eEdD][+-]?\d+)?$")
 _THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}([.,]\d{3})+")  # such as 1,234, which is ambiguous
@@ -57,49 +71,121 @@ def _other_mark(decimal_mark: str) -> str:
     return "," if decimal_mark == "." else "."
 
 
+def parse_either(cell: Cell) -> float:
+    """Return the number that a cell spells with a decimal point or else with a comma, or NaN."""
+    number = parse_number(cell, ".")
+    return parse_number(cell, ",") if math.isnan(number) else number
+
+
+def is_number(cell: Cell) -> bool:
+    """Return whether a cell holds or spells a finite number, with either decimal mark."""
+    return math.isfinite(parse_either(cell))
+
+
+def has_numbers(cells: Iterable[Cell]) -> bool:
+    """Return whether any of these cells is a number, or a limit such as "<0.01"."""
+    return any(is_number(cell.lstrip("<>=≤≥ ") if isinstance(cell, str) else cell) for cell in cells)
+
+
+def is_missing(cell: Cell) -> bool:
+    """Return whether a cell is empty, or has a word such as "n/a"."""
+    return isinstance(cell, str) and cell.lower() in _NO_READING
+
+
+@dataclass(frozen=True)
+class Grid:
+    """This is a table as its source has it, with the columns by their positions.
+
+    Attributes:
+        names: The name of each column.
+        units: The entries of a row of units, by position.
+        positions: Where the columns are that are in use.
+        cells: Those columns, and any others that may hold qualifiers.
+        numeric: The positions of the columns that are not in use, and have numbers.
+        lines: Where each row is in the user's table.
+        unit: What `lines` count: "line", "row" or "position".
+        delimiter: What separated the cells in a text.
+    """
+
+    names: list[str]
+    units: dict[int, str]
+    positions: Positions
+    cells: dict[int, Column]
+    numeric: set[int]
+    lines: NDArray[np.int64]
+    unit: str
+    delimiter: str | None = None
+
+
 @dataclass(frozen=True)
 class Table:
-    """The columns that are in use, by the library's keys for them, such as "x" and "value".
+    """This has the columns that are in use, by the library's keys for them, such as "x" and "value".
 
     Attributes:
         cells: The cells of each column.
-        names: The name of each column in the user's table.
+        names: The name of each column in the user's table. The readings of a wide table have none: each is in the
+            column of its well.
+        units: The units that the table states for whole columns.
         lines: Where each row is in the user's table.
         unit: What `lines` count: "line", "row" or "position".
         delimiter: What separated the cells in a text. A semicolon suggests decimal commas.
     """
 
-    cells: dict[str, list[Cell]]
+    cells: dict[str, Column]
     names: dict[str, str]
+    units: dict[str, str]
     lines: NDArray[np.int64]
     unit: str
     delimiter: str | None = None
 
-    def select(self, keep: NDArray[np.bool_]) -> "Table":
-        """Return the table of the rows where `keep` is true."""
-        cells = {key: list(compress(column, keep)) for key, column in self.cells.items()}
-        return replace(self, cells=cells, lines=self.lines[keep])
+    def select(self, rows: Mask | NDArray[np.intp]) -> "Table":
+        """Return the table of the rows that a mask or their indices select."""
+        cells = {key: column[rows] for key, column in self.cells.items()}
+        return replace(self, cells=cells, lines=self.lines[rows])
+
+    def replacing(self, **columns: Column) -> "Table":
+        """Return the table with these columns in the place of its own."""
+        return replace(self, cells=self.cells | columns)
+
+    def place(self, key: str, row: int) -> str:
+        """Return the words that tell where a cell is."""
+        name = self.names[key] if key in self.names else self.cells["name"][row]
+        return f"{self.unit} {self.lines[row]}, column {name!r}"
 
     def error(self, key: str, row: int, cause: str) -> InputError:
         """Return the error that names a cell's place and content, followed by the `cause`."""
-        text = spelling(self.cells[key][row])
-        what = f"{text[:40]!r} {cause}" if text else "the entry is missing"
-        return InputError(f"{self.unit} {self.lines[row]}, column {self.names[key]!r}: {what}")
-
-    def has_reading(self) -> NDArray[np.bool_]:
-        """Return for each row whether its value is neither empty nor a word such as "n/a"."""
-        values = self.cells["value"]
-        return np.array(
-            [not isinstance(cell, str) or cell.lower() not in _NO_READING for cell in values], bool
+        cell = self.cells[key][row]
+        text = spelling(as_cell(None if cell is pd.NaT else cell))
+        return InputError(
+            f"{self.place(key, row)}: {f'{text[:40]!r} {cause}' if text else 'the entry is missing'}"
         )
 
-    def decimal_mark(self) -> str:
+    def require(self, key: str, is_valid: ArrayLike, cause: str) -> None:
+        """Raise the `error` of the first row that is not valid, if there is one."""
+        if not np.all(is_valid):
+            raise self.error(key, int(np.argmin(is_valid)), cause)
+
+    def texts(self, key: str, decimal_mark: str = ".") -> np.ndarray:
+        """Return a column of words, such as names.
+
+        Raises:
+            InputError: If one has a byte that could not be decoded.
+        """
+        rows, cells = pd.factorize(self.cells[key])
+        texts = np.array([spelling(cell, decimal_mark) for cell in cells], dtype=object)
+        is_decoded = np.array([self.unit != "line" or UNDECODED not in text for text in texts], bool)
+        self.require(key, is_decoded[rows], "has a character that is not UTF-8; save the file as UTF-8")
+        return texts[rows]
+
+    def decimal_mark(self, if_ambiguous: str | None = None) -> str:
         """Return the mark of the first number that has one which cannot be a thousands separator.
 
         Raises:
-            InputError: If there are marks, and each might be a thousands separator.
+            InputError: If there are marks, each might be a thousands separator, and `if_ambiguous` is None.
         """
-        numeric = {key: cells for key, cells in self.cells.items() if key != "name"}
+        numeric = {key: cells for key, cells in self.cells.items() if key in NUMERIC}
+        if "t" in numeric and (isinstance(times := numeric["t"], pd.Index) or not has_numbers(times[:1])):
+            del numeric["t"]
         first_ambiguous = None
         for row, cells in enumerate(zip(*numeric.values(), strict=True)):
             for key, cell in zip(numeric, cells, strict=True):
@@ -110,10 +196,10 @@ class Table:
                 if not _THOUSANDS.fullmatch(cell) or (mark[1] == "." and self.delimiter != ";"):
                     return mark[1]
                 first_ambiguous = first_ambiguous or (key, row)
-        if first_ambiguous:
+        if first_ambiguous and not if_ambiguous:
             advice = 'is ambiguous: if its mark is the decimal mark, pass decimal="," or "."'
             raise self.error(*first_ambiguous, advice)
-        return "."
+        return if_ambiguous or "."
 
     def numbers(self, key: str, decimal_mark: str) -> Array:
         """Return a column as a read-only array.
@@ -128,13 +214,20 @@ class Table:
             if math.isfinite(parse_number(cell, _other_mark(decimal_mark))):
                 cause = f"is ambiguous: the decimal mark here is {decimal_mark!r}; use no other mark"
                 raise self.error(key, row, cause)
-            advice = f": {DATES_ADVICE}" if _DATE.search(spelling(cell)) else ""
-            raise self.error(key, row, f"is not a finite number{advice}")
-        if key == "std" and (values <= 0).any():
-            raise self.error(key, int((values <= 0).argmax()), "is not positive")
+            raise self.error(key, row, f"is not a finite number{_advice(key, spelling(cell))}")
+        if key == "std":
+            self.require(key, values > 0, "is not positive")
         if key in ("component", "source"):
-            is_bad = (values < 0) | (values >= 2**31) | (values % 1 != 0)
-            if is_bad.any():
-                raise self.error(key, int(is_bad.argmax()), "is not a whole number from 0")
+            is_whole = (values >= 0) & (values < 2**31) & (values % 1 == 0)
+            self.require(key, is_whole, "is not a whole number from 0")
         values.flags.writeable = False
         return values
+
+
+def _advice(key: str, text: str) -> str:
+    """Return what helps with a text that stands in a column of numbers."""
+    if _DATE.search(text):
+        return ", as the column's first entry is" if key == "t" else f": {DATES_ADVICE}"
+    if key == "value" and not re.search(r"\d|^[<>=]", text):
+        return f". If it stands for no reading, pass nodata={text[:40]!r}"
+    return ""

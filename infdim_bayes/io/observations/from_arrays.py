@@ -5,6 +5,7 @@ import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
+from infdim_bayes.core.likelihoods.censored import Censored, with_limits
 from infdim_bayes.core.sensors import Points, Sensors
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.field_space import FieldSpace
@@ -22,7 +23,7 @@ def drop_missing[S: Sensors](
 
     Args:
         sensors: `Points` or `Functionals`, with a row for each value.
-        values: The readings.
+        values: The readings, which may be `Censored`.
         std: The standard deviation of the noise: one number, or one for each row.
         nodata: The marks for missing values, as for `read_observations`.
 
@@ -32,7 +33,12 @@ def drop_missing[S: Sensors](
     Raises:
         InputError: If the lengths differ, no row is left, or a row that is kept has a number that is not finite.
     """
-    readings = measured_array("values", values, nodata)
+    sides = np.zeros(len(sensors), np.int8)
+    if isinstance(values, Censored):
+        sides, limits = values.sides, values.numbers
+        readings = np.where(sides, limits, measured_array("values", np.where(sides, np.nan, limits), nodata))
+    else:
+        readings = measured_array("values", values, nodata)
     noise = None if std is None else real_array("std", std)
     if readings.shape != (len(sensors),) or (noise is not None and noise.shape not in ((), readings.shape)):
         raise InputError(
@@ -41,7 +47,8 @@ def drop_missing[S: Sensors](
     keep = ~np.isnan(readings)
     if noise is not None:
         noise = finite_array("std", np.broadcast_to(noise, keep.shape)[keep])
-    return Observations(sensors[keep], finite_array("values", readings[keep]), noise, int(np.sum(~keep)))
+    kept = with_limits(finite_array("values", readings[keep]), sides[keep])
+    return Observations(sensors[keep], kept, noise, int(np.sum(~keep)))
 
 
 def observe_field(

@@ -3,44 +3,53 @@
 import re
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import chain, zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import batched, chain, islice, zip_longest
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from infdim_bayes.errors import InputError
-from infdim_bayes.io.observations.cells import Cell, Table, spelling
-
-type ColumnNames = Mapping[str, str | None]
-"""The user's names for some of the `COLUMNS`. None leaves a column out."""
-
-type Positions = dict[str, int]
-"""The index in a row of each of the `COLUMNS` that is in use."""
+from infdim_bayes.io.observations.cells import NUMERIC, Cell, Grid, Positions, has_numbers, spelling
+from infdim_bayes.io.observations.entries.limits import may_qualify
+from infdim_bayes.io.observations.entries.units import describes_time, starts_with_unit, without_brackets
+from infdim_bayes.io.observations.summaries import is_summary, statistic_named
+from infdim_bayes.io.observations.wanted import Wanted, folded, spellings
 
 type NumberedRow = tuple[int, Sequence[Cell]]
 
-COLUMNS = ("x", "y", "z", "t", "component", "source", "value", "std", "name")
 HEADER_LINES = 1000
 """The header is sought among this many first lines. It is a generous bound on a preamble, chosen by judgement."""
 SUMMARY_ROWS = 10
 """A row such as "Total" is sought among this many last rows. It was chosen by judgement."""
-UNDECODED = "\N{REPLACEMENT CHARACTER}"
+HEADER_ROWS = 3
+"""So many rows below the header may still describe the columns: a logger's file has two, and a rule may follow."""
+MAX_CODES = 200
+"""A column with more different entries holds no qualifiers, unless its name says so. It was chosen by judgement."""
+BATCH = 512
+"""So many rows are split into columns at once. Larger batches keep Python's garbage collector busy."""
 COMMENT = re.compile(r'^[ \t]*"?#(?!N/A|NAME\?|[A-Z/0]+!).*', re.MULTILINE)
 """A line that starts with #, unless that begins a spreadsheet's error such as #N/A or #DIV/0!."""
 
 _NUMERAL = re.compile(r"[+-]?\.?\d[\d.eEdD+-]*")
 _ANY_NUMBER = re.compile(r"[+\N{MINUS SIGN}-]?[.,]?\d[\d.,'\seEdD+-]*")
-_SUMMARIES = {"total", "totals", "sum", "mean", "average", "median", "count"}
-_SUMMARIES |= {"std", "stdev", "stddev", "min", "minimum", "max", "maximum"}
+_DESCRIPTION = re.compile(r"\d+[sdn]|[sdn]|[-=_]{2,}")  # the formats of an RDB file, or a rule
+_PROCESSING = {"", "avg", "smp", "min", "max", "tot", "std"}  # of a logger's samples, below the units
+_STARTS_AS_NUMBER = re.compile(r"[<>=≤≥+\N{MINUS SIGN}.,\s-]*\d")
 
 
 class Header(NamedTuple):
-    """A line, read as the names of the columns. The delimiter " " is any run of blanks, and a sheet has none."""
+    """A line, read as the names of the columns. The delimiter " " is any run of blanks, and a sheet has none.
+
+    A line that starts with a `comment_mark` is the header only if no other line is.
+    """
 
     line: int
     delimiter: str | None
     names: list[str]
+    comment_mark: str = ""
 
     @property
     def width(self) -> int:
@@ -52,7 +61,6 @@ class Candidate(NamedTuple):
     """One of the first lines, of which any may be the header."""
 
     header: Header
-    is_comment: bool
     numerals: int  # how many numbers it has
 
 
@@ -65,7 +73,7 @@ class RawTable(ABC):
     """That with which the user sees the numbers that are not text."""
 
     @abstractmethod
-    def candidates(self, required: set[str], known: set[str]) -> Iterator[Candidate]:
+    def candidates(self, wanted: Wanted) -> Iterator[Candidate]:
         """Yield the first `HEADER_LINES` lines. The names that are sought may help to split them into cells."""
 
     @abstractmethod
@@ -76,83 +84,102 @@ class RawTable(ABC):
     def rows_below(self, header: Header, positions: Positions) -> Iterator[NumberedRow]:
         """Yield the rows below the header, without comments, which `refuse_label` checks if `may_have_labels`."""
 
-    def find_header(self, renamed: ColumnNames) -> Header:
-        """Return the last line above the data that names the columns x and value, in any letter case.
+    def find_header(self, wanted: Wanted) -> Header:
+        """Return the last line above the data that names the columns that are required, in any letter case.
 
         A comment serves if no other line does. Failing that, the result is the likeliest header, for a message.
         """
-        needed = [str(renamed.get(key, key)) for key in ("x", "value")]
-        required, known = folded(needed), numeric_names(renamed)
+        known = wanted.numeric_names
         plain: list[Header] = []
         comments: list[Header] = []
         incomplete: list[Header] = []
         is_below_data = False
-        for header, is_comment, numerals in self.candidates(required, known):
-            names = folded(header.names)
-            if required <= names:
-                (comments if is_comment else plain).append(header)
-            elif not is_comment and numerals > 1:
+        for header, numerals in self.candidates(wanted):
+            if wanted.score(header.names):
+                (comments if header.comment_mark else plain).append(header)
+            elif not header.comment_mark and numerals > 1:
                 if any(self.fills(header.line, above) for above in plain or comments):
                     break
                 is_below_data = True
-            elif names & known or (len(names) > 1 and not is_below_data):
+            elif spellings(header.names) & known or (len(folded(header.names)) > 1 and not is_below_data):
                 incomplete.append(header)
         if plain:
             return plain[-1]
         if not comments and not incomplete:
-            raise InputError(f"there is no header that names the columns {' and '.join(map(repr, needed))}")
-        return max(
-            comments or incomplete, key=lambda header: (len(folded(header.names) & known), header.line)
-        )
+            raise InputError(f"there is no header that names {wanted.describe()}")
+        return max(comments or incomplete, key=lambda each: (len(spellings(each.names) & known), each.line))
 
-    def find_columns(self, renamed: ColumnNames) -> tuple[Header, Positions]:
+    def find_columns(self, wanted: Wanted) -> tuple[Header, Positions]:
         """Return the header and where the columns are, or raise `InputError` if one is missing."""
-        header = self.find_header(renamed)
-        return header, column_positions(header.names, renamed, f"{self.unit} {header.line}")
+        header = self.find_header(wanted)
+        return header, wanted.positions(header.names, f"{self.unit} {header.line}")
 
-    def read(self, renamed: ColumnNames) -> Table:
-        """Return the columns that are in use.
+    def read(self, wanted: Wanted) -> Grid:
+        """Return the table's columns.
 
         Raises:
             InputError: If a column is missing, a row does not fit the header, or the table ends in a summary.
         """
-        header, positions = self.find_columns(renamed)
-        width, unit = header.width, self.unit
-        cells: dict[str, list[Cell]] = {key: [] for key in positions}
-        targets = [(cells[key], position) for key, position in positions.items()]
-        lines = []
+        header, positions = self.find_columns(wanted)
+        names = header.names[: header.width]
+        columns = _Columns(names, set(positions.values()))
+        lines: list[int] = []
         first_line_of_length: dict[int, int] = {}
         last_rows: deque[NumberedRow] = deque(maxlen=SUMMARY_ROWS)
+        for batch in batched(self._full_rows(header, positions, first_line_of_length), BATCH):
+            numbers, rows = zip(*batch, strict=True)
+            lines += numbers
+            last_rows += batch
+            columns.extend(rows)
+        cells = {position: np.array(column, dtype=object) for position, column in columns.cells.items()}
+        grid = Grid(
+            names,
+            {},
+            positions,
+            cells,
+            columns.numeric,
+            np.array(lines, np.int64),
+            self.unit,
+            header.delimiter,
+        )
+        grid = without_descriptions(grid)
+        if len(grid.lines):
+            self._refuse_split_cells(header, first_line_of_length)
+            self._refuse_summary(header, grid, [each for each in last_rows if each[0] >= grid.lines[0]])
+        return grid
+
+    def _full_rows(
+        self, header: Header, positions: Positions, first_line_of_length: dict[int, int]
+    ) -> Iterator[NumberedRow]:
+        """Yield the rows that are not blank, and note the first line of each length."""
+        width = header.width
         for line, row in self.rows_below(header, positions):
             if _is_blank(row):
+                continue
+            if len(row) != width and line <= header.line + HEADER_ROWS and _is_short_of_units(row, width):
+                if header.delimiter != " ":  # between blanks, it is unknown which columns lack one
+                    yield line, [*row, *[""] * (width - len(row))]
                 continue
             if len(row) < width or (
                 len(row) > width and not _ends_in_remarks(row, header, self.decimal_mark)
             ):
                 raise InputError(
-                    f"{unit} {line}: the count of columns is {len(row)}, but {width} in the header"
+                    f"{self.unit} {line}: the count of columns is {len(row)}, but {width} in the header"
                 )
-            lines.append(line)
             first_line_of_length.setdefault(len(row), line)
-            last_rows.append((line, row))
-            for column, position in targets:
-                column.append(row[position])
-        if lines:
-            self._refuse_split_cells(header, first_line_of_length)
-            self._refuse_summary(header, positions, lines[0], last_rows)
-        names = {key: header.names[position] for key, position in positions.items()}
-        return Table(cells, names, np.array(lines, np.int64), unit, header.delimiter)
+            yield line, row
 
     def refuse_label(self, line: int, comment: Sequence[Cell], header: Header, positions: Positions) -> None:
         """Raise `InputError` if a line that starts with # may be data: it starts like "#2", or is a full row."""
         is_full_row = len(comment) >= header.width and all(
-            _ANY_NUMBER.fullmatch(spelling(comment[positions[key]])) for key in ("x", "value")
+            _ANY_NUMBER.fullmatch(spelling(comment[positions[key]]))
+            for key in positions.keys() & {"x", "value"}
         )
         label = spelling(comment[0])
         if label and (is_full_row or re.match(r"#\d", label)):
             raise InputError(
                 f"{self.unit} {line}, column {header.names[0]!r}: {label[:40]!r} may be a label or a comment; "
-                f"remove the # from a label, or else the whole {self.unit}"
+                f"remove the {label[0]} from a label, or else the whole {self.unit}"
             )
 
     def _refuse_split_cells(self, header: Header, first_line_of_length: dict[int, int]) -> None:
@@ -164,40 +191,101 @@ class RawTable(ABC):
                 "a delimiter may have split a cell"
             )
 
-    def _refuse_summary(
-        self, header: Header, positions: Positions, first_line: int, last_rows: Sequence[NumberedRow]
-    ) -> None:
+    def _refuse_summary(self, header: Header, grid: Grid, last_rows: Sequence[NumberedRow]) -> None:
         """Raise `InputError` if one of the last rows has a word such as "Total" that is not data."""
+        positions, first_line = grid.positions, int(grid.lines[0])
+        is_labelled = np.isin(grid.lines, [line for line, row in last_rows if any(map(statistic_named, row))])
         for line, row in last_rows:
             for position, (cell, name) in enumerate(zip_longest(row, header.names, fillvalue="")):
-                if not _is_summary(cell) or cell == name:
+                if not statistic_named(cell) or cell == name:
                     continue
                 # Such a word is data if its column starts with one. Among notes, it is also if rows above have one.
                 is_label = position in (0, positions.get("name"))
                 end = first_line if is_label else max(first_line, last_rows[0][0] - 1)
                 rows = self.rows_below(header, positions)
-                above = (other[position : position + 1] for number, other in rows if number <= end)
-                if not any(map(_is_summary, chain.from_iterable(above))):
+                above = (
+                    each[position : position + 1] for number, each in rows if first_line <= number <= end
+                )
+                if not any(map(statistic_named, chain.from_iterable(above))) and is_summary(
+                    grid, row, position, ~is_labelled & (grid.lines < line)
+                ):
                     raise InputError(
                         f"{self.unit} {line}: {cell!r} is a summary, not a reading; "
                         "remove the row, or else change the word"
                     )
 
 
-def folded(names: Iterable[str]) -> set[str]:
-    """Return the names in the form in which they are compared: without letter case and outer blanks."""
-    return {name.strip().casefold() for name in names}
+class _Columns:
+    """This gathers the cells of the columns that are `used`, and of others for as long as they may hold qualifiers.
+
+    Attributes:
+        cells: The cells of those columns, by position.
+        numeric: The positions of the columns that are not used, and have numbers.
+    """
+
+    def __init__(self, names: list[str], used: set[int]) -> None:
+        self.cells: dict[int, list[Cell]] = {position: [] for position in range(len(names))}
+        self.numeric: set[int] = set()
+        self._names, self._used = names, used
+        self._codes: dict[int, dict[Cell, Cell]] = {position: {} for position in self.cells.keys() - used}
+
+    def extend(self, rows: Sequence[Sequence[Cell]]) -> None:
+        for position, cells in zip(range(len(self._names)), zip(*rows, strict=False), strict=False):
+            if position in self._used:
+                self.cells[position] += cells
+                continue
+            if position not in self.numeric and has_numbers(islice(filter(None, cells), 2 * HEADER_ROWS)):
+                self.numeric.add(position)
+            if (codes := self._codes.get(position)) is not None:
+                self.cells[position] += map(codes.setdefault, cells, cells)  # equal texts share one object
+                if len(codes) > MAX_CODES and not may_qualify(self._names[position]):
+                    del self.cells[position], self._codes[position]
 
 
-def numeric_names(renamed: ColumnNames) -> set[str]:
-    """Return the `folded` names of the columns of numbers that the table may have."""
-    names = (renamed.get(key, key) for key in COLUMNS if key != "name")
-    return folded(name for name in names if name is not None)
+def without_descriptions(grid: Grid) -> Grid:
+    """Return a table without those of its first rows that describe its columns, and with the units that they state."""
+    keys = [key for key in grid.positions if key in NUMERIC or key.startswith("well ")]
+    columns = {key: grid.cells[grid.positions[key]] for key in keys}
+    units: dict[int, str] = {}
+    count = 0
+    while count < min(len(grid.lines), HEADER_ROWS) and not isinstance(columns.get("t"), pd.Index):
+        texts = {key: spelling(column[count]) for key, column in columns.items()}
+        is_rule = all(map(_DESCRIPTION.fullmatch, texts.values()))
+        if not units and not (is_rule and len(max(texts.values(), key=len)) > 1) and _are_units(texts):
+            units = {i: without_brackets(spelling(grid.cells[i][count])) for i in grid.positions.values()}
+        elif not is_rule and not (units and folded(texts.values()) <= _PROCESSING):
+            break
+        count += 1
+    cells = {position: column[count:] for position, column in grid.cells.items()}
+    return replace(grid, units=units, cells=cells, lines=grid.lines[count:])
+
+
+def _are_units(texts: dict[str, str]) -> bool:
+    """Return whether a row's entries in the columns of numbers are units. That of a reading may be "1" or "1/s"."""
+    is_unit = {key: _is_unit(text) for key, text in texts.items()}
+    has_number = any(map(_STARTS_AS_NUMBER.match, texts.values()))
+    return is_unit.get("x", is_unit.get("t", False)) or (any(is_unit.values()) and not has_number)
+
+
+def _is_unit(text: str) -> bool:
+    bare = without_brackets(text)
+    is_bracketed = bare not in ("", text) and not _STARTS_AS_NUMBER.match(bare)
+    return is_bracketed or starts_with_unit(bare) or describes_time(bare)
+
+
+def is_row_of_units(row: Sequence[Cell]) -> bool:
+    """Return whether a row has nothing but units, and dashes or nothing where there is none."""
+    texts = [text for text in map(spelling, row) if without_brackets(text)]
+    return bool(texts) and all(map(_is_unit, texts))
+
+
+def _is_short_of_units(row: Sequence[Cell], width: int) -> bool:
+    return len(row) < width and is_row_of_units(row)
 
 
 def may_have_labels(positions: Positions) -> bool:
     """Return whether the first column may hold labels such as "#2", since it is not one of those of numbers."""
-    return all(position != 0 for key, position in positions.items() if key != "name")
+    return all(position != 0 for key, position in positions.items() if key in NUMERIC)
 
 
 def count_numerals(cells: Iterable[Cell]) -> int:
@@ -207,45 +295,12 @@ def count_numerals(cells: Iterable[Cell]) -> int:
     )
 
 
-def column_positions(names: list[str], renamed: ColumnNames, place: str) -> Positions:
-    """Return where each column is. Those that the user names are taken first, by exact spelling if possible.
-
-    Raises:
-        InputError: Starting with `place`, if a column is missing or appears twice.
-    """
-    positions: Positions = {}
-    for key in sorted(COLUMNS, key=lambda key: key not in renamed):
-        if (name := renamed.get(key, key)) is None:
-            continue
-        free = [(i, found) for i, found in enumerate(names) if i not in positions.values()]
-        exact = [i for i, found in free if key in renamed and found == name]
-        matches = exact or [i for i, found in free if found.casefold() == name.strip().casefold()]
-        if len(matches) > 1 and (key != "name" or key in renamed):
-            raise InputError(f"{place}: the column {name!r} appears {len(matches)} times")
-        if matches:
-            positions[key] = matches[0]
-    required = ["x", "value", *(key for key in renamed if renamed[key] is not None)]
-    if "z" in positions:
-        required.append("y")
-    if missing := [key for key in required if key not in positions]:
-        advice = ". The header is not UTF-8; save the file as UTF-8" if UNDECODED in "".join(names) else ""
-        raise InputError(
-            f"{place}: there is no column {renamed.get(missing[0]) or missing[0]!r} among "
-            f'{str(names)[:300]}; name yours with columns={{"{missing[0]}": "..."}}{advice}'
-        )
-    return positions
-
-
 def _is_blank(cells: Sequence[Cell]) -> bool:
     return cells.count("") == len(cells)
 
 
 def _is_numeral(word: str) -> bool:
     return bool(_NUMERAL.fullmatch(word))
-
-
-def _is_summary(cell: Cell) -> bool:
-    return isinstance(cell, str) and re.sub("[ .:]", "", cell).lower() in _SUMMARIES
 
 
 def _ends_in_remarks(row: Sequence[Cell], header: Header, decimal_mark: str) -> bool:

@@ -1,32 +1,38 @@
 """Reading measurements from a text table, a workbook or a table in memory."""
 
+import datetime
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from numbers import Integral
+from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from infdim_bayes.core.sensors import Points, Sensors
+from infdim_bayes.core.likelihoods.censored import Readings, split_limits, with_limits
+from infdim_bayes.core.sensors import Points, Sensors, Units
 from infdim_bayes.errors import InputError
+from infdim_bayes.fem.geometry.crs import CRSLike, convert_places
 from infdim_bayes.io.files import FilePath, reading
-from infdim_bayes.io.observations.cells import Table, parse_number, spelling
-from infdim_bayes.io.observations.in_memory import table_in_memory
-from infdim_bayes.io.observations.layout import COLUMNS, UNDECODED
+from infdim_bayes.io.observations.cells import Grid, Mask
+from infdim_bayes.io.observations.entries.dates import DateOptions, dates_or_durations
+from infdim_bayes.io.observations.entries.limits import checked_codes
+from infdim_bayes.io.observations.in_memory import grid_in_memory
+from infdim_bayes.io.observations.places import Places, as_table_of_places, places_in, readings_of
+from infdim_bayes.io.observations.readings import NoData, rows_with_readings, selected_rows, units_of_readings
 from infdim_bayes.io.observations.text_table import TextTable, read_text
+from infdim_bayes.io.observations.wanted import Wanted, WantedByName, WantedPlaces, checked_columns, well_key
 from infdim_bayes.io.observations.workbook import WORKBOOKS, find_sheet
 from infdim_bayes.runtime.checks import Array, finite_array, real_array
-from infdim_bayes.runtime.decoding import DATES_ADVICE
-from infdim_bayes.runtime.missing_values import stated_marks, unstated_marks
 
 MAX_BYTES = 2**28
 """The largest file that is read. Every rank reads it whole."""
 
-_COMPACT_DATE = re.compile(r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([0-2]\d([0-5]\d){1,2})?")
+type TableLike = FilePath | pd.DataFrame | Mapping[str, Any] | ArrayLike
+"""Users give a table as a file, a DataFrame, a dict of arrays, or an array."""
 
 
 @dataclass(frozen=True)
@@ -34,137 +40,180 @@ class Observations[S: Sensors]:
     """The rows of a table that have a reading, in the file's order.
 
     Attributes:
-        sensors: Where, when and what each row measures.
-        values: The readings.
+        sensors: Where, when and what each row measures. They carry dates and units to tables, plots and reports.
+        values: The readings. They are `Censored` if any is a detection limit.
         std: The standard deviation of each reading's noise, or None if none was given.
         dropped: How many rows were left out because their reading is empty, or a mark for a missing value.
     """
 
     sensors: S
-    values: Array
+    values: Readings
     std: Array | None
     dropped: int
 
+    @property
+    def units(self) -> dict[str, str]:
+        """Those that are known, by "x", "y", "z", "t" and "value". The last needs one unit for all readings."""
+        of_values = set() if self.sensors.value_units is None else set(self.sensors.value_units)
+        return self.sensors.units | ({"value": of_values.pop()} if len(of_values) == 1 else {})
+
     def __repr__(self) -> str:
-        noise = "no std" if self.std is None else f"std from {self.std.min():.6g} to {self.std.max():.6g}"
-        values = f"{len(self.values)} values from {self.values.min():.6g} to {self.values.max():.6g}"
-        return f"Observations({values}, {noise}, {self.dropped} dropped)"
+        numbers, sides = split_limits("values", self.values)
+        words = [
+            f"{len(numbers)} values from {numbers.min():.6g} to {numbers.max():.6g} {self.units.get('value', '')}"
+        ]
+        words += [f"{np.count_nonzero(sides)} of them limits"] if sides.any() else []
+        words += ["no std" if self.std is None else f"std from {self.std.min():.6g} to {self.std.max():.6g}"]
+        return f"Observations({', '.join(map(str.strip, words))}, {self.dropped} dropped)"
 
 
 def read_observations(
-    path: FilePath | pd.DataFrame | Mapping[str, ArrayLike] | ArrayLike,
+    path: TableLike,
     *,
-    columns: Mapping[str, str | int | None] | None = None,
+    columns: Mapping[str, str | int | Sequence[str] | None] | None = None,
     std: ArrayLike | None = None,
     decimal: str | None = None,
     sheet: str | None = None,
-    nodata: ArrayLike | None = None,
+    nodata: ArrayLike | Sequence[float | str] | None = None,
+    places: TableLike | None = None,
+    where: Mapping[str, Any] | None = None,
+    units: Units | None = None,
+    qualifiers: Mapping[str, str] | None = None,
+    dayfirst: bool | None = None,
+    yearfirst: bool = False,
+    timezone: str | datetime.tzinfo | None = None,
+    crs: CRSLike | None = None,
+    to_crs: CRSLike | None = None,
 ) -> Observations[Points]:
     """Read measurements from a table. Each rank that calls this reads it whole, without communicating.
 
     Args:
         path: A text file or an .xlsx workbook of up to 256 MiB, a DataFrame, a dict of arrays, or an array. It
-            has the columns x and value, and any of y, z, t, component, source, std and name.
-        columns: The table's names for those, such as `{"x": "x_km"}`, or the numbers of an array's columns.
-            None for a name ignores that column.
+            has the columns x and value, and any of y, z, t, component, source, part, std and name. The column t may
+            hold dates or durations, and value may hold limits such as "<0.01".
+        columns: The table's names for those, such as `{"x": "x_km"}`, or the numbers of an array's columns. A list
+            for t joins columns, such as a date and a time. "qualifier", "limit" and "unit" name the columns that
+            say so much of each reading. None for a name ignores that column.
         std: Supplies or replaces the column std: one number, or one for each row.
         decimal: The decimal mark, "." or ",", for a file whose numbers do not show it.
         sheet: Which to read, where several of a workbook have the columns.
-        nodata: One or more values that stand for a missing reading. Customary marks such as -9999 do so too if
-            they lie far from the other values, unless this is an empty list.
+        nodata: One or more numbers or words that stand for a missing reading. Customary marks such as -9999 do so
+            too if they lie far from the other values, unless this is an empty list.
+        places: A table of the wells' names and coordinates, or a dict from the ones to the others. The readings
+            then have either a column of names, or a row for each time and a column for each well.
+        where: Keeps only the rows that have this entry, or one of a list, in each column that it names.
+        units: Supplies or replaces the units of "x", "y", "z", "t" and "value". No number is converted.
+        qualifiers: What the table's own codes say of a reading, such as `{"K": "<", "L": ">", "U": "="}`.
+        dayfirst: Whether 01/02/2021 is the first of February, for a column whose dates do not show it.
+        yearfirst: Whether 21/02/01 is the first of February 2021.
+        timezone: That of the dates which have no offset from UTC, such as "Europe/Berlin" or "-05:00". All dates
+            are then shown in it.
+        crs: The coordinate system of the places, such as "EPSG:4326", if they are to be converted.
+        to_crs: The system that they are converted to, or a domain, mesh or function space that has one.
 
     Returns:
         The sensors, the readings and their noise, for the rows that have a reading.
 
     Raises:
-        InputError: Naming the file, the row and the column of what cannot be read.
+        InputError: Naming the file, the row and the column of what cannot be read, or can be read in several ways.
     """
-    renamed = _checked_columns(columns) | ({} if std is None else {"std": None})
+    renamed = checked_columns(columns) | ({} if std is None else {"std": None})
     if decimal not in (None, ".", ","):
         raise InputError(f'decimal must be "." or ",", not {decimal!r}')
-    marks = None if nodata is None else real_array("nodata", nodata).ravel()
-    observations = partial(_observations, std=std, decimal=decimal, nodata=marks)
-    if not isinstance(path, str | os.PathLike):
-        return observations(table_in_memory(path, renamed), "the table")
-    with reading(path, MAX_BYTES) as file:
-        if file.suffix.lower() not in WORKBOOKS:
-            return observations(TextTable(read_text(file)).read(renamed), file.name)
-        name, table = find_sheet(file, sheet, renamed, decimal or ".")
-        try:
-            return observations(table.read(renamed), f"the sheet {name!r} of {file.name}")
-        except InputError as error:
-            raise InputError(f"sheet {name!r}, {error}") from None
+    for name, given in (("where", where), ("units", units)):
+        if not isinstance(given, Mapping | None):
+            raise InputError(f"{name} must be a dict, by the names of columns, not {given!r}")
+    gaps, codes = NoData.checked(nodata), checked_codes(qualifiers)
+    date_options = DateOptions.checked(dayfirst, yearfirst, timezone)
+    where, units = {str(name): entries for name, entries in (where or {}).items()}, dict(units or {})
+    wells = None if places is None else _read_places(places, renamed, decimal, gaps)
+    wanted = Wanted(renamed, list(where))
+    if wells is not None:
+        renamed = {key: name for key, name in renamed.items() if key not in ("x", "y", "z")}
+        wanted = WantedByName(renamed, list(where), frozenset(map(well_key, wells.names)) - {""}, wells.label)
 
-
-def _observations(
-    table: Table, origin: str, std: ArrayLike | None, decimal: str | None, nodata: Array | None
-) -> Observations[Points]:
-    """Return the rows that have a reading. `origin` is what messages call the table."""
-    keep = table.has_reading()
-    filled = table.select(keep)
-    mark = decimal or filled.decimal_mark()
-    readings = np.array([parse_number(cell, mark) for cell in filled.cells["value"]])
-    keep[np.flatnonzero(keep)] = ~_is_nodata(filled, "value", readings, nodata)
-    if not keep.any():
-        raise InputError(f"there are no readings in the column {table.names['value']!r}")
-    table = table.select(keep)
-    names = [spelling(cell, decimal or ".") for cell in table.cells.get("name", [])]
-    for row, name in enumerate(names):
-        if table.unit == "line" and UNDECODED in name:
-            raise table.error("name", row, "has a character that is not UTF-8; save the file as UTF-8")
-    data = {key: table.numbers(key, mark) for key in table.cells if key != "name"}
-    for key in [key for key in data if key in ("x", "y", "z", "t", "std")]:
-        if (is_mark := _is_nodata(table, key, data[key], nodata)).any():
-            raise table.error(
-                key,
-                int(is_mark.argmax()),
-                "is a mark for a missing value, in a row that has a reading. If it is a true value, pass nodata=[]",
-            )
-    if "t" in data and all(_COMPACT_DATE.fullmatch(spelling(cell)) for cell in table.cells["t"]):
-        raise table.error("t", 0, f"is a date, as all in its column are: {DATES_ADVICE}")
-    sensors = Points(
-        np.column_stack([data[key] for key in "xyz" if key in data]),
-        times=data.get("t"),
-        components=data.get("component"),
-        sources=data.get("source"),
-        names=names or None,
-        name_row=partial(_name_row, table.unit, origin, table.lines),
-    )
-    noise = data.get("std") if std is None else _given_std(std, keep)
-    return Observations(sensors, data["value"], noise, int(np.sum(~keep)))
-
-
-def _is_nodata(table: Table, key: str, values: Array, nodata: Array | None) -> NDArray[np.bool_]:
-    """Return which of a column's values are marks for missing ones. `nodata` is looked for among the readings only."""
-    is_stated = stated_marks(values, nodata if nodata is not None and key == "value" else np.empty(0))
-    if nodata is not None and not nodata.size:
-        return is_stated
-    is_mark, is_doubtful = unstated_marks(np.where(is_stated, np.nan, values))
-    if nodata is None and is_doubtful.any():
-        row = int(is_doubtful.argmax())
-        remedy = f"pass nodata={values[row]:.10g}" if key == "value" else "remove the row"
-        raise table.error(
-            key, row, f"may be a mark for a missing value. If it is, {remedy}; if not, pass nodata=[]"
+    with _opened(path, "path", wanted, sheet, decimal) as (grid, origin):
+        whole = readings_of(grid, wanted, wells, codes)
+        chosen = selected_rows(whole, where)
+        kept = rows_with_readings(whole, chosen, gaps, codes, decimal)
+        table, mark = kept.table, kept.decimal_mark
+        words = {key: table.texts(key, decimal or ".") for key in ("name", "part") if key in table.cells}
+        data = {key: gaps.complete(table, key, mark) for key in ("x", "y", "z", "std") if key in table.cells}
+        data |= {
+            key: table.numbers(key, mark) for key in ("value", "component", "source") if key in table.cells
+        }
+        if "t" in table.cells:
+            times = dates_or_durations(whole, kept.mask, date_options)
+            data["t"] = gaps.complete(table, "t", mark) if times is None else times
+        if "part" in words:
+            table.require("part", words["part"] != "", "")
+        name_row = partial(_name_row, table.unit, origin, table.lines)
+        if wells is None:
+            points = np.column_stack([data[axis] for axis in "xyz" if axis in data])
+        else:
+            points = wells.points_of(table, words.get("name"))
+        stated: dict[str, Any] = {key: table.units[key] for key in "xyzt" if key in table.units}
+        stated |= {} if wells is None else wells.units
+        if "value" not in units:
+            stated["value"] = units_of_readings(table, has_named_column="unit" in renamed)
+        if crs is not None or to_crs is not None:
+            points = convert_places(points, crs, to_crs, name_row)
+            stated |= {"x": "", "y": ""}
+        sensors = Points(
+            points,
+            times=data.get("t"),
+            components=data.get("component"),
+            sources=data.get("source"),
+            names=words.get("name"),
+            part=words.get("part"),  # type: ignore[arg-type]
+            units=stated | units,
+            name_row=name_row,
         )
-    return is_stated | is_mark
+        noise = data.get("std") if std is None else _given_std(std, kept.mask)
+    return Observations(
+        sensors, with_limits(data["value"], kept.sides), noise, int(np.sum(chosen & ~kept.mask))
+    )
+
+
+@contextmanager
+def _opened(
+    source: TableLike, argument: str, wanted: Wanted, sheet: str | None, decimal: str | None
+) -> Iterator[tuple[Grid, str]]:
+    """Give a table's columns and what messages call it, and say in the errors of the body where it is from."""
+    if not isinstance(source, str | os.PathLike):
+        with _introduced("" if argument == "path" else f"{argument}, "):
+            yield grid_in_memory(source, wanted, argument), "the table" if argument == "path" else argument
+        return
+    with reading(source, MAX_BYTES) as file:
+        if file.suffix.lower() not in WORKBOOKS:
+            yield TextTable(read_text(file)).read(wanted), file.name
+            return
+        name, table = find_sheet(file, sheet, wanted, decimal or ".")
+        with _introduced(f"sheet {name!r}, "):
+            yield table.read(wanted), f"the sheet {name!r} of {file.name}"
+
+
+@contextmanager
+def _introduced(words: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{words}{error}") from None
+
+
+def _read_places(
+    source: TableLike, renamed: Mapping[str, str | None], decimal: str | None, nodata: NoData
+) -> Places:
+    wanted = WantedPlaces({key: renamed[key] for key in "xyz" if key in renamed}, label=renamed.get("name"))
+    with _opened(as_table_of_places(source, wanted), "places", wanted, None, decimal) as (grid, origin):
+        return places_in(grid, origin, decimal, nodata)
 
 
 def _name_row(unit: str, origin: str, lines: NDArray[np.int64], row: int) -> str:
     return f"row {row} ({unit} {lines[row]} of {origin})"
 
 
-def _checked_columns(columns: Mapping[str, str | int | None] | None) -> dict[str, str | None]:
-    if not isinstance(columns, Mapping | None):
-        raise InputError(f'columns must be a dict such as {{"x": "x_km"}}, not {columns!r}')
-    for key, name in (columns or {}).items():
-        if key not in COLUMNS:
-            raise InputError(f"columns has the key {key!r}, but its keys must be among {', '.join(COLUMNS)}")
-        if not isinstance(name, str | Integral) and (name is not None or key in ("x", "value")):
-            raise InputError(f"columns[{key!r}] must be the name of a column, not {name!r}")
-    return {key: None if name is None else str(name) for key, name in (columns or {}).items()}
-
-
-def _given_std(std: ArrayLike, keep: NDArray[np.bool_]) -> Array:
+def _given_std(std: ArrayLike, keep: Mask) -> Array:
     """Return `std` for the rows that are kept. It may be given for those, or for all rows of the table."""
     given, rows = real_array("std", std), int(keep.sum())
     noise = finite_array("std", given[keep] if given.shape == (len(keep),) else given)

@@ -9,20 +9,19 @@ from typing import Any
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.io.files import parsing
-from infdim_bayes.io.observations.cells import Cell, as_cell, spelling
+from infdim_bayes.io.observations.cells import Cell, Positions, as_cell, spelling
 from infdim_bayes.io.observations.layout import (
     COMMENT,
     HEADER_LINES,
     Candidate,
-    ColumnNames,
     Header,
     NumberedRow,
-    Positions,
     RawTable,
     count_numerals,
     may_have_labels,
 )
 from infdim_bayes.io.observations.text_table import TextTable
+from infdim_bayes.io.observations.wanted import Wanted
 
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")
 """The endings of workbooks. Only the first two are read; the others get advice."""
@@ -39,11 +38,11 @@ class Sheet(RawTable):
     def __init__(self, rows: list[list[Cell]], decimal_mark: str) -> None:
         self.rows, self.decimal_mark = rows, decimal_mark
 
-    def candidates(self, required: set[str], known: set[str]) -> Iterator[Candidate]:
+    def candidates(self, wanted: Wanted) -> Iterator[Candidate]:
         for number, row in enumerate(self.rows[:HEADER_LINES], 1):
             names = [spelling(cell, self.decimal_mark) for cell in row]
             names[:1] = [name.lstrip("#").strip() for name in names[:1]]
-            yield Candidate(Header(number, None, names), _is_comment(row), count_numerals(row))
+            yield Candidate(Header(number, None, names, "#" * _is_comment(row)), count_numerals(row))
 
     def fills(self, line: int, header: Header) -> bool:
         return True
@@ -68,9 +67,7 @@ def _is_comment(row: list[Cell]) -> bool:
     return bool(row and isinstance(row[0], str) and COMMENT.match(row[0]))
 
 
-def find_sheet(
-    file: Path, sheet: str | None, renamed: ColumnNames, decimal_mark: str
-) -> tuple[str, RawTable]:
+def find_sheet(file: Path, sheet: str | None, wanted: Wanted, decimal_mark: str) -> tuple[str, RawTable]:
     """Return the name and the table of the sheet that has the columns, or else of the largest, for its error.
 
     Raises:
@@ -79,9 +76,9 @@ def find_sheet(
     sheets = {name: Sheet(rows, decimal_mark) for name, rows in _read_sheets(file, sheet).items()}
     fitting: dict[str, RawTable] = {}
     for name, each in sheets.items():
-        if _has_columns(each, renamed):
+        if _has_columns(each, wanted):
             fitting[name] = each
-        elif _has_columns(text := each.as_pasted_text(), renamed):
+        elif _has_columns(text := each.as_pasted_text(), wanted):
             fitting[name] = text
     if len(fitting) > 1:
         raise InputError(f"the sheets {list(fitting)} all have the columns; choose one with sheet=")
@@ -90,9 +87,9 @@ def find_sheet(
     return max(sheets.items(), key=lambda item: sum(map(len, item[1].rows)))
 
 
-def _has_columns(table: RawTable, renamed: ColumnNames) -> bool:
+def _has_columns(table: RawTable, wanted: Wanted) -> bool:
     try:
-        table.find_columns(renamed)
+        table.find_columns(wanted)
     except InputError:
         return False
     return True

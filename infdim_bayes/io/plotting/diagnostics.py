@@ -28,6 +28,8 @@ from infdim_bayes.io.plotting.figure import (
 )
 from infdim_bayes.io.plotting.result_panels import own_panels
 from infdim_bayes.io.plotting.scene import Scene
+from infdim_bayes.io.plotting.series import LIMIT_MARKERS, fit_in_time
+from infdim_bayes.io.presentation import common_unit, length_units, with_unit
 from infdim_bayes.runtime.checks import Array
 
 MAX_TRACES = 12
@@ -49,7 +51,8 @@ def all_panels(scene: Scene) -> Iterator[Panel]:
     if course := _course_of(scene.result.subject):
         yield Panel("convergence", course.title, course.caption, course.draw, is_overview=not has_spectrum)
     if scene.fit is not None:
-        yield from _fit_panels(scene.fit)
+        yield from _fit_panels(scene.fit, length_units(scene.result))
+        yield from fit_in_time(scene.fit)
     yield from own_panels(scene.result)
 
 
@@ -126,14 +129,16 @@ def _draw_spectrum(axes: Axes, eigenvalues: Array) -> None:
     axes.legend()
 
 
-def _fit_panels(fit: pd.DataFrame) -> Iterator[Panel]:
+def _fit_panels(fit: pd.DataFrame, units: dict[str, str]) -> Iterator[Panel]:
     """Yield the residuals against the prediction and, if the sensors span a plane, on a map."""
     shown = fit.iloc[thinned(len(fit), MAX_DOTS)]
     yield Panel(
         "residuals",
         f"Data fit: root mean square {np.sqrt(np.mean(fit['residual'] ** 2)):.2f}",
         "Each dot is a measurement: how far it is from the model's prediction, in units of its noise. About 19 in "
-        "20 should lie in the grey band, with no pattern.",
+        "20 should lie in the grey band, with no pattern."
+        + " A triangle is a detection limit: it is near 0 if the prediction respects that."
+        * ("limit" in fit),
         partial(_draw_fit, fit=shown),
     )
     coordinates = [axis for axis in "xyz" if axis in fit and fit[axis].nunique() > 1][:2]
@@ -141,17 +146,25 @@ def _fit_panels(fit: pd.DataFrame) -> Iterator[Panel]:
         caption = (
             "The largest misfit at each sensor. A patch of one colour hints that the model is wrong there."
         )
-        draw = partial(_draw_residual_map, fit=shown, coordinates=coordinates)
+        draw = partial(_draw_residual_map, fit=shown, coordinates=coordinates, units=units)
         yield Panel("residuals", "Misfits by place", caption, draw, is_overview=False)
 
 
 def _draw_fit(axes: Axes, fit: pd.DataFrame) -> None:
     mark_noise_band(axes)
-    axes.plot(fit["predicted"], fit["residual"], ".")
-    axes.set(xlabel="predicted value", ylabel="(measured - predicted) / std of the noise")
+    marks = fit["censored"] if "limit" in fit else pd.Series("", fit.index)
+    for mark, (marker, label) in ({"": (".", None)} | LIMIT_MARKERS).items():
+        if len(rows := fit[marks == mark]):
+            axes.plot(
+                rows["predicted"], rows["residual"], marker, fillstyle="none" if mark else "full", label=label
+            )
+    if marks.ne("").any():
+        axes.legend(fontsize="small")
+    axes.set_xlabel(with_unit("predicted value", common_unit(fit)), parse_math=False)
+    axes.set(ylabel="(measured - predicted) / std of the noise")
 
 
-def _draw_residual_map(axes: Axes, fit: pd.DataFrame, coordinates: list[str]) -> None:
+def _draw_residual_map(axes: Axes, fit: pd.DataFrame, coordinates: list[str], units: dict[str, str]) -> None:
     worst = fit.sort_values("residual", key=np.abs).drop_duplicates(coordinates, keep="last")
     points, limit = worst[coordinates].to_numpy(), max(worst["residual"].abs().max(), 2)
     image = axes.scatter(
@@ -164,7 +177,7 @@ def _draw_residual_map(axes: Axes, fit: pd.DataFrame, coordinates: list[str]) ->
         edgecolors="0.3",
         linewidths=0.3 if len(points) < 2000 else 0.0,
     )
-    set_view(axes, "".join(coordinates), points, sensors=points[:0])
+    set_view(axes, "".join(coordinates), points, points[:0], units)
     axes.figure.colorbar(image, ax=axes, shrink=0.85, label="in units of the noise")
 
 

@@ -12,6 +12,7 @@ from mpl_toolkits.mplot3d.art3d import Line3DCollection, Poly3DCollection
 from infdim_bayes.io.plotting.figure import Panel, count_along_x
 from infdim_bayes.io.plotting.scene import Drawn, Scene
 from infdim_bayes.io.plotting.slicing import Patches
+from infdim_bayes.io.presentation import length_units, with_unit
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
 
@@ -36,11 +37,14 @@ def _title(name: str, text: str, *remarks: str) -> str:
 
 def parameter_panels(scene: Scene) -> Iterator[Panel]:
     """Yield the panels of each component of each field, and then those of the parts that are arrays."""
+    units = length_units(scene.result)
     for field in scene.fields:
         count = field.patches.values.shape[3]
         for component in range(min(count, MAX_COMPONENTS)):
             remarks = f"component {component}" if count > 1 else "", field.patches.remark
-            yield from _field_panels(field, field.patches.values[..., component], remarks, scene.sensors)
+            yield from _field_panels(
+                field, field.patches.values[..., component], remarks, scene.sensors, units
+            )
     for name, part in scene.arrays.items():
         text, caption = TITLES["map"], "The estimate of each number."
         if "std" in part:
@@ -49,7 +53,9 @@ def parameter_panels(scene: Scene) -> Iterator[Panel]:
         yield Panel("fields", _title(name, text), caption, partial(_draw_array, part=part))
 
 
-def _field_panels(field: Drawn, values: Array, remarks: tuple[str, str], sensors: Array) -> Iterator[Panel]:
+def _field_panels(
+    field: Drawn, values: Array, remarks: tuple[str, str], sensors: Array, units: dict[str, str]
+) -> Iterator[Panel]:
     """Yield one panel with a band for a field on a line, and otherwise a map of each statistic."""
     patches, columns = field.patches, dict(zip(field.keys, np.moveaxis(values, 2, 0), strict=False))
     sensors = sensors[:, ["xyz".index(axis) for axis in patches.axes]]
@@ -57,7 +63,7 @@ def _field_panels(field: Drawn, values: Array, remarks: tuple[str, str], sensors
     sensors = sensors[:0] if is_3d or len(sensors) > MAX_SENSORS else np.unique(sensors, axis=0)
     if len(patches.axes) == 1:
         draws = values[..., len(columns) :]
-        draw = partial(_draw_band, field=patches, columns=columns, draws=draws, sensors=sensors)
+        draw = partial(_draw_band, field=patches, columns=columns, draws=draws, sensors=sensors, units=units)
         text, caption = TITLES[field.keys[0]], "The estimate."
         if "std" in columns:
             text = "Mean and 95 % band"
@@ -68,7 +74,7 @@ def _field_panels(field: Drawn, values: Array, remarks: tuple[str, str], sensors
     if len(sensors):
         legend = " Circles mark the sensors" + (", projected on the slice." if patches.remark else ".")
     for key in (key for key in columns if key in TITLES):
-        draw = partial(_draw_field, field=patches, values=columns[key], key=key, sensors=sensors)
+        draw = partial(_draw_field, field=patches, values=columns[key], key=key, sensors=sensors, units=units)
         title = _title(field.name, TITLES[key], *remarks)
         yield Panel("fields", title, CAPTIONS[key] + legend, draw, is_overview=field.is_first, is_3d=is_3d)
 
@@ -96,7 +102,9 @@ def draw_intervals(axes: Axes, centres: Array, ends: tuple[Array, Array] | None)
     count_along_x(axes)
 
 
-def _draw_band(axes: Axes, field: Patches, columns: dict[str, Array], draws: Array, sensors: Array) -> None:
+def _draw_band(
+    axes: Axes, field: Patches, columns: dict[str, Array], draws: Array, sensors: Array, units: dict[str, str]
+) -> None:
     """Draw a field on a line, with its band and some draws. The curves break where the mesh has a gap."""
     x = field.points[..., 0]
     segments = np.argsort(x.mean(axis=1))[:, None]
@@ -117,12 +125,14 @@ def _draw_band(axes: Axes, field: Patches, columns: dict[str, Array], draws: Arr
     if len(sensors):
         heights = np.full_like(sensors, 0.02)
         axes.plot(sensors, heights, "k^", transform=axes.get_xaxis_transform(), label="sensors")
-    _label(axes, field.axes)
+    _label(axes, field.axes, units)
     if "std" in columns or len(sensors):
         axes.legend(fontsize="small")
 
 
-def _draw_field(axes: Any, field: Patches, values: Array, key: str, sensors: Array) -> None:
+def _draw_field(
+    axes: Any, field: Patches, values: Array, key: str, sensors: Array, units: dict[str, str]
+) -> None:
     """Draw a field in colours, on segments or triangles in two or three dimensions."""
     points, colours = field.points, {"cmap": "magma" if key == "std" else "viridis"}
     finite = values[np.isfinite(values)]
@@ -143,24 +153,24 @@ def _draw_field(axes: Any, field: Patches, values: Array, key: str, sensors: Arr
         )
     if len(sensors):
         axes.scatter(*sensors.T, s=min(14, 2000 / len(sensors)), c="w", edgecolors="k", lw=0.5)
-    set_view(axes, field.axes, points.reshape(-1, len(field.axes)), sensors)
+    set_view(axes, field.axes, points.reshape(-1, len(field.axes)), sensors, units)
     axes.figure.colorbar(image, ax=axes, shrink=0.85, pad=0.12 if points.shape[2] == 3 else 0.03)
 
 
-def set_view(axes: Axes, names: str, points: Array, sensors: Array) -> None:
+def set_view(axes: Axes, names: str, points: Array, sensors: Array, units: dict[str, str]) -> None:
     """Label a map, and give it equal scales unless it is a thin strip. Sensors in a tiny part are shown close up."""
-    _label(axes, names)
+    _label(axes, names, units)
     extent = np.ptp(points, axis=0)
     if len(sensors) > 1 and 0 < (half_width := 1.5 * np.ptp(sensors, axis=0).max()) < extent.min() / 10:
         xlim, ylim = sensors.mean(axis=0)[:, None] + [-half_width, half_width]
-        axes.set(xlim=xlim, ylim=ylim, xlabel=f"{names[0]} (near the sensors)")
+        axes.set(xlim=xlim, ylim=ylim, xlabel=f"{axes.get_xlabel()} (near the sensors)")
     if extent.min() > extent.max() / 8:
         axes.set_aspect("equal")
 
 
-def _label(axes: Any, names: str) -> None:
+def _label(axes: Any, names: str, units: dict[str, str]) -> None:
     """Label the axes with these coordinates, whose values are written out in full as on a map."""
     for axis, name in zip("xyz", names, strict=False):
-        axes.set(**{f"{axis}label": name})
+        getattr(axes, f"set_{axis}label")(with_unit(name, units.get(name)), parse_math=False)
         axes.ticklabel_format(axis=axis, useOffset=False, scilimits=(-4, 8))
     axes.locator_params(axis="x", nbins=4 if np.abs(axes.get_xlim()).max() > 1e4 else 6)

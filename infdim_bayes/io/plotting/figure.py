@@ -16,6 +16,8 @@ WIDTH, HEIGHT, DPI = 5.6, 4.2, 110
 """The size of a panel in inches, and its resolution. Two panels fit side by side in the report."""
 MAX_DOTS = 20_000
 """The most dots in one panel. More would show nothing new at this resolution."""
+MAX_NAME_LENGTH = 24
+"""Longer names are cut short in a panel, so that they leave room for the data."""
 
 
 class Panel(NamedTuple):
@@ -97,3 +99,8 @@ def mark_noise_band(axes: Axes) -> None:
     """Shade the band from -2 to 2, in which about 19 in 20 standard normal residuals lie."""
     axes.axhspan(-2, 2, color="0.92")
     axes.axhline(0, color="grey", linewidth=0.8)
+
+
+def short(name: str) -> str:
+    """Return a name, cut to `MAX_NAME_LENGTH`."""
+    return name if len(name) <= MAX_NAME_LENGTH else f"{name[: MAX_NAME_LENGTH - 3]}..."

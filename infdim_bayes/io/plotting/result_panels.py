@@ -15,13 +15,13 @@ from infdim_bayes.inference.validation.evidence import Learned
 from infdim_bayes.inference.validation.fit_check import FitCheck
 from infdim_bayes.inference.validation.weight import WeightChoice, WeightPath
 from infdim_bayes.io.plotting.fields import draw_intervals
-from infdim_bayes.io.plotting.figure import MAX_DOTS, Panel, count_along_x, mark_noise_band, thinned
+from infdim_bayes.io.plotting.figure import MAX_DOTS, Panel, count_along_x, mark_noise_band, short, thinned
+from infdim_bayes.io.plotting.series import has_dates, series_in, time_axis
+from infdim_bayes.io.presentation import common_unit, with_unit
 from infdim_bayes.runtime.checks import Array
 
 MAX_NAMES = 20
 """The most rows that are named in one panel. More names would overlap."""
-MAX_NAME_LENGTH = 24
-"""Longer names are cut short in a panel, so that they leave room for the data."""
 MAX_SCORE = 3.0
 """A profile of the evidence is drawn out to so many standard errors."""
 
@@ -93,8 +93,19 @@ def _prediction(prediction: Prediction) -> Iterator[Panel]:
 
 
 def _draw_prediction(axes: Axes, table: pd.DataFrame) -> None:
+    axes.set_ylabel(with_unit("predicted value", common_unit(table)), parse_math=False)
+    if has_dates(table):
+        for rows, colour in series_in(axes, table):
+            are_few = len(rows) < 100
+            axes.vlines(
+                rows["t"], rows["lower"], rows["upper"], color=colour, linewidth=1.5 if are_few else 0.5
+            )
+            axes.plot(
+                rows["t"], rows["mean"], "o-", color=colour, linewidth=0.5, markersize=4 if are_few else 1
+            )
+        return
     draw_intervals(axes, table["mean"].to_numpy(), (table["lower"].to_numpy(), table["upper"].to_numpy()))
-    axes.set(xlabel="output", ylabel="predicted value")
+    axes.set(xlabel="output")
     if "name" in table and len(table) <= MAX_NAMES:
         _name_ticks(axes, range(len(table)), _names(table, range(len(table))))
 
@@ -114,13 +125,19 @@ def _draw_fit_check(axes: Axes, check: FitCheck) -> None:
         int
     )
     mark_noise_band(axes)
-    axes.plot(rows, residuals[rows], ".", color="C0")
-    axes.plot(check.suspects, residuals[check.suspects], "o", color="C3", fillstyle="none", markersize=9)
-    for row, name in zip(check.suspects[:MAX_NAMES], check.suspect_names, strict=False):
-        place = row, residuals[row]
-        axes.annotate(_short(name), place, (7, 3), textcoords="offset points", parse_math=False)
-    axes.set(xlabel="row (from 0)", ylabel="held-out residual, in standard deviations", ymargin=0.1)
-    count_along_x(axes)
+    places = np.arange(len(residuals))
+    if has_dates(check.sensors):
+        places = time_axis(axes, check.sensors)
+    else:
+        axes.set(xlabel="row (from 0)")
+        count_along_x(axes)
+    suspects = check.suspects
+    axes.plot(places[rows], residuals[rows], ".", color="C0")
+    axes.plot(places[suspects], residuals[suspects], "o", color="C3", fillstyle="none", markersize=9)
+    for row, name in zip(suspects[:MAX_NAMES], check.suspect_names, strict=False):
+        place = places[row], residuals[row]
+        axes.annotate(short(name), place, (7, 3), textcoords="offset points", parse_math=False)
+    axes.set(ylabel="held-out residual, in standard deviations", ymargin=0.1)
 
 
 @own_panels.register
@@ -174,8 +191,4 @@ def _names(table: pd.DataFrame, others: Sequence[object]) -> list[str]:
 
 
 def _name_ticks(axes: Axes, places: range, names: list[str]) -> None:
-    axes.set_xticks(places, [_short(name) for name in names], rotation=45, ha="right", parse_math=False)
-
-
-def _short(name: str) -> str:
-    return name if len(name) <= MAX_NAME_LENGTH else f"{name[: MAX_NAME_LENGTH - 3]}..."
+    axes.set_xticks(places, [short(name) for name in names], rotation=45, ha="right", parse_math=False)

@@ -9,9 +9,11 @@ import jinja2
 import numpy as np
 import pandas as pd
 
+from infdim_bayes.core.dates import written
 from infdim_bayes.inference.results import NOT_CONVERGED, readable
 from infdim_bayes.io.plotting import diagnostics, figure
 from infdim_bayes.io.plotting.scene import Scene
+from infdim_bayes.io.presentation import common_unit, with_unit
 from infdim_bayes.io.results.export import numbers_table
 from infdim_bayes.io.results.glossary import INTRODUCTIONS, MEANINGS
 
@@ -34,6 +36,22 @@ HEADINGS = {
     "t": "time",
 }
 """The headings on the page of the columns that have other names in files."""
+UNITS_OF = {
+    "length_unit": ("x", "y", "z"),
+    "time_unit": ("t",),
+    "unit": (
+        "measured",
+        "predicted",
+        "mean",
+        "mean_error",
+        "std",
+        "lower",
+        "upper",
+        "held_out_mean",
+        "held_out_std",
+    ),
+}
+"""The unit in each of these columns holds for those others. If all rows share it, it goes into their headings."""
 RESIDUALS = ("residual", "held_out_residual")
 """A table with one of these columns is sorted by its size."""
 DIGITS = dict.fromkeys("xyz", 9) | dict.fromkeys(
@@ -110,6 +128,8 @@ def _readable(value: object, digits: int = 4) -> str:
         return "default"
     if isinstance(value, bool | np.bool_):
         return "yes" if value else "no"
+    if isinstance(value, pd.Timestamp | pd.Timedelta) or value is pd.NaT:
+        return "" if value is pd.NaT else written(value)
     if not isinstance(value, float):
         return readable(value)
     if np.isnan(value):
@@ -129,10 +149,16 @@ def _worst_first(table: pd.DataFrame) -> pd.DataFrame:
 
 def _table(frame: pd.DataFrame, max_rows: int) -> dict[str, Any]:
     """Return the headings and the first rows of a table as texts, and the number of rows that are left out."""
-    digits = [DIGITS.get(name, 5) for name in frame.columns]
+    units = {column: unit for column in UNITS_OF if (unit := common_unit(frame, column))}
+    unit_of = {name: unit for column, unit in units.items() for name in UNITS_OF[column]}
+    shown = frame.head(max_rows).drop(columns=list(units))
+    if {"measured", "censored", "limit"} <= set(shown):
+        limits = shown.pop("censored") + shown.pop("limit").map(lambda limit: _readable(limit, 5))
+        shown["measured"] = limits.astype(object).where(limits != "", shown["measured"])
+    digits = [DIGITS.get(name, 5) for name in shown.columns]
     return {
-        "head": [HEADINGS.get(name, name) for name in frame.columns],
-        "rows": [list(map(_readable, row, digits)) for row in frame.head(max_rows).itertuples(index=False)],
+        "head": [with_unit(HEADINGS.get(name, name), unit_of.get(name)) for name in shown.columns],
+        "rows": [list(map(_readable, row, digits)) for row in shown.itertuples(index=False)],
         "left_out": max(len(frame) - max_rows, 0),
     }
 
@@ -157,6 +183,8 @@ def _findings(scene: Scene, about: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("bad", question, "No. Do not rely on this result.")
     if scene.fit is not None:
         yield _fit_finding(scene.fit["residual"].to_numpy())
+        if "limit" in scene.fit and "censored" in scene.fit:
+            yield _limits_finding(scene.fit[scene.fit["censored"] != ""], len(scene.fit))
     if "effective_dimension" in summary:
         answer = (
             f"The {summary['observations']} measurements determine about {summary['effective_dimension']:.0f} "
@@ -214,3 +242,11 @@ def _fit_finding(residuals: np.ndarray) -> Finding:
         return Finding("good", question, f"Yes. {facts}")
     answer = f"Not within the noise. {facts} The model, the prior or the stated noise may be wrong."
     return Finding("bad", question, answer)
+
+
+def _limits_finding(limits: pd.DataFrame, count: int) -> Finding:
+    answer = (
+        f"{len(limits)} of the {count} are only known to lie below or above a limit, and count as just that. "
+        f"The model contradicts {np.sum(limits['residual'].abs() > 3)} of them by more than 3 times the noise."
+    )
+    return Finding("open", "Are any measurements detection limits?", answer)

@@ -1,0 +1,1 @@
+"""What the entries of a table say beyond plain numbers: dates, detection limits and units."""

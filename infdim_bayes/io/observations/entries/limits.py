@@ -1,0 +1,225 @@
+"""Detection limits as agencies and laboratories write them: in the reading's cell, or in a column of qualifiers."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from infdim_bayes.errors import InputError
+from infdim_bayes.io.observations.cells import Grid, Table, is_missing, is_number, parse_either, spelling
+from infdim_bayes.io.observations.entries.units import split_unit
+
+type Codes = Mapping[str, str]
+"""The user's own qualifiers, in lower case, each with its mark: "<", ">" or "="."""
+
+UNDETECTED = "ND"
+"""This mark, unlike "<", may stand beside a substitute for the limit, such as zero or half of it."""
+
+_SIGNS = dict.fromkeys(["<", "<=", "=<", "≤", "⩽", "\N{FULLWIDTH LESS-THAN SIGN}"], "<")
+_SIGNS |= dict.fromkeys([">", ">=", "=>", "≥", "⩾", "\N{FULLWIDTH GREATER-THAN SIGN}"], ">")
+_LETTERS = dict.fromkeys(["u", "uj", "nd", "nn", "bdl", "bql", "brl", "bloq", "blod"], UNDETECTED)
+_LETTERS |= {"lt": "<", "gt": ">", "less than": "<", "greater than": ">"}
+_MEASURED = dict.fromkeys(["=", "e", "j"], "=")  # the letters stand for an estimate
+_LIMIT = (
+    r" ?(the )?(method |lower |upper )?(limit of \w+|(detection|quanti\w+|reporting|operating|calibration)"
+    r"( limit| level| range)?|range|lo[dqr]|[mr]?dl|m?rl|p?ql|l[dq]|bg|nw?g)"
+)
+_BELOW = re.compile(
+    rf"(not|non|un)[ -]?detect(ed|s)?( at .*)?|detected,? not quantified|(present )?(below|under|less than|<){_LIMIT}"
+)
+_ABOVE = re.compile(rf"(present )?(above|over|greater than|>){_LIMIT}")
+_QUALIFIED = re.compile(
+    r"(\D*?) ?\(?([+\N{MINUS SIGN}-]?[.,]?\d[\d.,'\s]*?(?:[eEdD][+-]?\d+)?)\)? ?([a-zA-Z]*)"
+)
+
+# These are for the names of columns, `squeezed`.
+_QUALIFIER = re.compile(
+    "qualifier|qual$|^q$|flag|remark|rmk|censor|detect|comment|note|bemerk|vorzeichen|operator|^sign$|symbo+l"
+    "|prefix|belowlo|^nd$|^bdl$"
+)
+_AFFIXES = re.compile(
+    r"(qual(ifier)?s?|q|flags?|f|remarks?|rmk|cd|code|sign|op|lt|mod|prefix|cen(sored)?|nd|lab)*"
+)
+_OF_QUALITY = re.compile("quality|^q[ac]|status")  # there U is "unchecked"
+_TRUE_IF_BELOW = re.compile("cen(sored)?(flag)?$|nondetect|below|^(is)?(nd|bdl)(flag)?$")
+_TRUE_IF_MEASURED = re.compile("^(is)?detect(ed)?(flag)?$")
+_TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(
+    ["false", "f", "no", "n", "0"], False
+)
+
+
+def checked_codes(qualifiers: Any) -> Codes:
+    """Return the argument of that name, as `Codes`."""
+    given = {} if qualifiers is None else qualifiers
+    if not isinstance(given, Mapping) or not all(mark in ("<", ">", "=") for mark in given.values()):
+        raise InputError(f'qualifiers must be a dict such as {{"K": "<", "L": ">", "U": "="}}, not {given!r}')
+    return {str(code).strip().casefold(): mark for code, mark in given.items()}
+
+
+def squeezed(name: str) -> str:
+    """Return the letters and digits of a name, in lower case."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def stems(name: str) -> set[str]:
+    """Return the `squeezed` forms in which a column's name appears in the names of those that go with it."""
+    whole, bare = squeezed(name), squeezed(split_unit(name)[0])
+    return {whole, bare, re.sub("(measure)?(value|va|a)$", "", bare)} - {""}
+
+
+def may_qualify(name: str) -> bool:
+    """Return whether a column has such a name as one of qualifiers has."""
+    return bool(_QUALIFIER.search(squeezed(name)))
+
+
+def _mark(text: str, codes: Codes, has_words: bool = True) -> str | None:
+    """Return the mark that a qualifier stands for, or None. It may be one among several codes, as in "P,<"."""
+    text = text.casefold()
+    if not has_words:
+        return _SIGNS.get(text)
+    known, plain = _SIGNS | _LETTERS | _MEASURED | dict(codes), text.replace(".", "").strip("* ")
+    if mark := known.get(text) or known.get(plain):
+        return mark
+    if _BELOW.fullmatch(plain) or _ABOVE.fullmatch(plain):
+        return UNDETECTED if _BELOW.fullmatch(plain) else ">"
+    words = re.findall(r"[<>]=?|[^\s,;:<>]+", plain)
+    if len(words) > 1 and all(len(word) <= 3 and not word.isdigit() for word in words):
+        return next((known[word] for word in words if known.get(word, "=") != "="), None)
+    return None
+
+
+def _marks_in(column: np.ndarray, name: str, codes: Codes, has_words: bool) -> np.ndarray | None:
+    """Return for each row the mark of its limit or else "", if any row has one."""
+    name = squeezed(name)
+    below_if = True if _TRUE_IF_BELOW.search(name) else False if _TRUE_IF_MEASURED.search(name) else None
+
+    def mark(text: str) -> str:
+        if has_words and below_if is not None and text.casefold() not in codes:
+            if text.casefold() in _TRUTHS:
+                return UNDETECTED if _TRUTHS[text.casefold()] == below_if else ""
+            text = {"left": "<", "right": ">"}.get(text.casefold(), text)
+        return (_mark(text, codes, has_words) or "").strip("=")
+
+    rows, cells = pd.factorize(column)
+    marks = np.array([mark(spelling(cell)) for cell in cells], dtype=object)
+    return marks[rows] if any(marks) else None
+
+
+def owner_of(grid: Grid, position: int, readings: list[int]) -> int | None:
+    """Return the column of numbers after which this one is named, as "NO3 flag" is, or "r00618" after "p00618"."""
+    name = squeezed(grid.names[position])
+    for other in (*readings, *sorted(grid.numeric - {position})):
+        for stem in stems(grid.names[other]):
+            rests = {name.removeprefix(stem), name.removesuffix(stem)} - {name}
+            if any(map(_AFFIXES.fullmatch, rests)) or (name[:1], "p" + name[1:]) == ("r", stem):
+                return other
+    return None
+
+
+def qualifier_marks(grid: Grid, readings: list[int], codes: Codes, is_sought: bool) -> dict[int, np.ndarray]:
+    """Return the marks that other columns give to the columns of `readings`, by the positions of those.
+
+    Args:
+        grid: The table.
+        readings: The positions of the one column of readings, or of one for each well.
+        codes: The user's own qualifiers.
+        is_sought: Whether columns that the user has not named may qualify the readings.
+
+    Raises:
+        InputError: If a column has such marks, and it is unclear which readings they belong to.
+    """
+    found: dict[int, np.ndarray] = {}
+    named = grid.positions.get("qualifier")
+    spare = sorted(grid.cells.keys() - grid.positions.values()) if is_sought else []
+    for position in spare if named is None else [named]:
+        name, owner = grid.names[position], owner_of(grid, position, readings) if named is None else None
+        if owner is not None and owner not in readings:
+            continue
+        is_of_limits = owner is not None or (may_qualify(name) and not _OF_QUALITY.search(squeezed(name)))
+        marks = _marks_in(grid.cells[position], name, codes, is_of_limits or named is not None)
+        if marks is None:
+            continue
+        if owner is None and (
+            len(readings) > 1 or not (named is not None or _is_beside(grid, position, readings[0]))
+        ):
+            row = int((marks != "").argmax())
+            raise InputError(
+                f"{grid.unit} {grid.lines[row]}, column {name!r}: {spelling(grid.cells[position][row])!r} marks a "
+                "detection limit, but it is unclear of which column. Name this column after that one, as in "
+                f"{split_unit(grid.names[readings[0]])[0] + ' flag'!r}, or say which has the qualifiers of the "
+                'readings with columns={"qualifier": "..."}, or None'
+            )
+        owner = readings[0] if owner is None else owner
+        found[owner] = np.where(marks == "", found.get(owner, ""), marks)
+    return found
+
+
+def _is_beside(grid: Grid, position: int, reading: int) -> bool:
+    """Return whether a column of marks that is not named after any other can only be meant for the readings."""
+    bare = [re.sub(r"\d", "", squeezed(name)) for name in grid.names]
+    others = grid.numeric - set(grid.positions.values()) - {position}
+    if bare[position] and bare.count(bare[position]) > 1:
+        return False
+    if not may_qualify(grid.names[position]):  # a sign stands before its number
+        return (
+            position == reading - 1 or (position + 1 not in others and position == reading + 1) or not others
+        )
+    is_akin = len(bare[reading]) >= 6 and bare[position].startswith(
+        bare[reading][:6]
+    )  # as all of "Result..." are
+    return is_akin or abs(position - reading) == 1 or not others & {position - 1, position + 1}
+
+
+def split_off_marks(table: Table, codes: Codes) -> tuple[Table, NDArray[np.int8]]:
+    """Return the table with the bare number of each limit as its value, and -1 for "<", 1 for ">" or else 0.
+
+    Raises:
+        InputError: If a reading is said to lie beyond a limit, and the table does not say which.
+    """
+    values = table.cells["value"].copy()
+    marks = (
+        table.cells["qualifier"].copy() if "qualifier" in table.cells else np.full(len(values), "", object)
+    )
+    worded = [
+        row
+        for row, cell in enumerate(values)
+        if isinstance(cell, str) and cell and not (cell[0] in "0123456789+-." and cell[-1].isdigit())
+    ]
+    known = {text: _split(text, codes) for text in set(values[worded])}
+    for row in worded:
+        values[row], mark = known[values[row]]
+        if mark and marks[row] and (mark == ">") != (marks[row] == ">"):
+            raise table.error("value", row, "has a qualifier that says the opposite")
+        marks[row] = mark or marks[row]
+    limits, units = table.cells.get("limit"), table.cells["unit"].copy() if "unit" in table.cells else None
+    for row in np.flatnonzero(marks != "").tolist():
+        limit, number = "" if limits is None else limits[row], parse_either(values[row])
+        is_substitute = marks[row] == UNDETECTED and (number == 0 or number < parse_either(limit))
+        if not is_missing(values[row]) and not is_substitute:
+            continue
+        if not is_number(limit):
+            raise InputError(
+                f"{table.place('value', row)}: the reading is {'above' if marks[row] == '>' else 'below'} a limit "
+                f"that is not given{f' in {text[:40]!r}' if (text := spelling(table.cells['value'][row])) else ''}. "
+                'Write it as in "<0.01", or name the column of the limits with columns={"limit": "..."}'
+            )
+        values[row] = limit
+        if units is not None and "limit unit" in table.cells:
+            units[row] = table.cells["limit unit"][row] or units[row]
+    sides = np.where(marks == ">", 1, np.where(marks == "", 0, -1)).astype(np.int8)
+    return table.replacing(value=values, **({} if units is None else {"unit": units})), sides
+
+
+def _split(text: str, codes: Codes) -> tuple[str, str]:
+    """Return the number and the mark of a cell such as "< 0,01", "0.01 U" or "ND". Other text stays, unmarked."""
+    if len(text) > 80:
+        return text, ""
+    if match := _QUALIFIED.fullmatch(text):
+        marks = [_mark(word.strip(), codes) for word in (match[1], match[3]) if word.strip()]
+        if marks and None not in marks:
+            return match[2].strip(), "<" if "<" in marks else str(marks[0]).strip("=")
+    mark = _mark(text, codes)
+    return (text, "") if mark in (None, "=") else ("", str(mark))
