@@ -57,6 +57,7 @@ nav:
       - running.md
       - tutorial.md
       - input-files.md
+      - rasters.md
       - steady.md
       - sensors.md
       - priors.md

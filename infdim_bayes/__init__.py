@@ -53,11 +53,11 @@ from infdim_bayes.inference.validation.evidence import Learned, compare, learn
 from infdim_bayes.inference.validation.fit_check import FitCheck, check_fit
 from infdim_bayes.inference.validation.model_error import approximation_error
 from infdim_bayes.inference.validation.weight import WeightChoice, WeightPath, choose_weight, weight_path
-from infdim_bayes.io.grids import from_grid
 from infdim_bayes.io.meshes.read import read_mesh
 from infdim_bayes.io.observations.from_arrays import drop_missing, observe_field
 from infdim_bayes.io.observations.read import Observations, read_observations
 from infdim_bayes.io.plotting.plot import plot
+from infdim_bayes.io.rasters.read import from_grid
 from infdim_bayes.io.results.export import export, tabulate
 from infdim_bayes.io.results.load import load
 from infdim_bayes.io.results.save import save

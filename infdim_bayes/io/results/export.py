@@ -1,4 +1,4 @@
-"""Fields and results as tables."""
+"""Fields and results as tables, and `export`, which writes those and maps."""
 
 import re
 from pathlib import Path
@@ -13,13 +13,16 @@ from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.evaluate import as_points, basis_values, values_at
 from infdim_bayes.fem.field_space import FieldSpace
+from infdim_bayes.fem.geometry.crs import CRSLike
 from infdim_bayes.fem.geometry.interpolation import value_size
 from infdim_bayes.fem.geometry.node_order import order_by_x_last
 from infdim_bayes.fem.geometry.seams import has_images, owned_images
 from infdim_bayes.inference.decisions.pointwise import statistics_at
 from infdim_bayes.inference.results import INTERVAL
-from infdim_bayes.io.files import FilePath, writing
+from infdim_bayes.io.files import FilePath, expanded, writing
+from infdim_bayes.io.maps.write import WRITERS, write_map
 from infdim_bayes.io.presentation import Parts, Showable, parts_of, showable
+from infdim_bayes.io.rasters.sources import GridSource, require_local
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import on_root
@@ -131,24 +134,56 @@ def numbers_table(parts: Parts) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def export(path: FilePath, result: Showable, points: Points | pd.DataFrame | ArrayLike | None = None) -> None:
-    """Write the table that `tabulate` gives to a file. All ranks call this together.
+def export(
+    path: FilePath,
+    result: Showable,
+    points: Points | pd.DataFrame | ArrayLike | None = None,
+    *,
+    resolution: ArrayLike | None = None,
+    rotation: float = 0.0,
+    like: GridSource | None = None,
+    crs: CRSLike | None = None,
+    z: ArrayLike | None = None,
+) -> None:
+    """Write a result or fields as the table that `tabulate` gives, or as a map. All ranks call this together.
+
+    A map has a band or a variable for each of the table's values, such as `mean` and `std`. They are those at the
+    centres of its cells, and NaN outside the mesh.
 
     Args:
-        path: A name that ends in .csv, .tsv or .xlsx. An earlier file is replaced once the new one is complete.
+        path: A name that ends in .csv, .tsv or .xlsx for a table, in .tif for a GeoTIFF, or in .nc for NetCDF. An
+            earlier file is replaced once the new one is complete.
         result: As for `tabulate`.
-        points: As for `tabulate`.
+        points: For a table, as for `tabulate`.
+        resolution: The size of a map's cells in the units of its system, or one size for each axis. By default, half
+            that of the mesh's cells.
+        rotation: The angle from east to the map's rows, in degrees and anticlockwise.
+        like: A raster whose grid and coordinate system the map takes, in any form that `from_grid` reads.
+        crs: The map's coordinate system, if not the mesh's. A mesh that has none is taken to be in it. With `like`,
+            it is that of whichever of the two states none.
+        z: The height at which a solid is cut, or several. By default, heights at the resolution.
 
     Raises:
-        InputError: If `tabulate` does, or if the file cannot be written.
+        InputError: If `tabulate` does; if a map has no field, misses the mesh, or has over 2**27 values around it;
+            or if the file cannot be written.
     """
+    file = expanded(path)
+    require_local(path)
+    if file.suffix.lower() in WRITERS:
+        if points is not None:
+            raise InputError("points are for a table; give a map's grid by resolution= or like=")
+        return write_map(file, showable(result, "export"), resolution, rotation, like, crs, z)
+    if rotation or any(each is not None for each in (resolution, like, crs, z)):
+        raise InputError(
+            f"resolution, rotation, like, crs and z are for a .tif or a .nc, not for {file.name}"
+        )
     table = tabulate(result, points)
 
     def write() -> None:
         with writing(path) as draft:
             write_table(draft, table)
 
-    on_root(showable(result, "export").comm, write)
+    return on_root(showable(result, "export").comm, write)
 
 
 def write_table(file: Path, table: pd.DataFrame) -> None:
@@ -157,7 +192,9 @@ def write_table(file: Path, table: pd.DataFrame) -> None:
     if suffix == ".xlsx":
         return _write_sheet(file, table)
     if suffix not in SEPARATORS:
-        raise InputError(f"a table is written as .csv, .tsv or .xlsx, not as {file.name}")
+        raise InputError(
+            f"a table is written as .csv, .tsv or .xlsx, and a map as .tif or .nc, not as {file.name}"
+        )
     safe = pd.concat(
         [
             column if column.dtype.kind in "iufb" else column.map(_without_formulas)

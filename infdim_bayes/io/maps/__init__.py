@@ -1,0 +1,1 @@
+"""Writing fields and results as maps: GeoTIFF and NetCDF."""

@@ -1,0 +1,1 @@
+"""Rasters and other grids: reading them onto a mesh, and writing fields as maps."""
