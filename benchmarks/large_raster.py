@@ -27,7 +27,11 @@ def write(folder: Path) -> None:
     import rasterio
 
     shape = {"width": SIDE, "height": SIDE, "count": 1, "dtype": "float32", "crs": "EPSG:32632"}
-    options = shape | {"transform": rasterio.Affine(1, 0, 0, 0, -1, SIDE), "compress": "zstd", "zstd_level": 1}
+    options = shape | {
+        "transform": rasterio.Affine(1, 0, 0, 0, -1, SIDE),
+        "compress": "zstd",
+        "zstd_level": 1,
+    }
     with (
         rasterio.open(folder / "tiles.tif", "w", tiled=True, predictor=2, **options) as tiles,
         rasterio.open(folder / "strips.tif", "w", predictor=2, **options) as strips,

@@ -57,7 +57,9 @@ def test_any_field_comes_back_if_its_nodes_are_centres(comm, folder, suffix, rot
 @pytest.mark.parametrize("suffix", [".tif", ".nc"])
 @pytest.mark.parametrize("grid", ["resolution", "rotation", NORTH_UP, ROTATED])
 def test_others_find_a_map_at_its_place(comm, folder, top, suffix, grid):
-    options = {"resolution": {"resolution": 70}, "rotation": {"resolution": (70, 45), "rotation": -20}}.get(grid)
+    options = {"resolution": {"resolution": 70}, "rotation": {"resolution": (70, 45), "rotation": -20}}.get(
+        grid
+    )
     like = None if options else geotiff(comm, folder / "like.tif", transform=grid)
     ib.export(path := folder / f"a{suffix}", top, **(options or {"like": like}))
     x, y, values, crs = opened(path)
@@ -111,7 +113,11 @@ def test_a_result_has_the_spread_of_the_value_at_each_centre(comm, folder):
         ib.export(path, result)
         middle = {name: opened(path, name)[2][8, 1] for name in ("mean", "std", "upper")}  # between two nodes
         std = np.sqrt(covariance[:2, :2].sum()) / 2
-        assert_allclose(list(middle.values()), mean[:2].mean() * np.array([1, 0, 1]) + std * np.array([0, 1, 1.959964]), atol=1e-6)
+        assert_allclose(
+            list(middle.values()),
+            mean[:2].mean() * np.array([1, 0, 1]) + std * np.array([0, 1, 1.959964]),
+            atol=1e-6,
+        )
         assert_allclose(whole(ib.from_grid(result.space.functions, path, band="std")), whole(result.std()))
 
 
@@ -123,10 +129,10 @@ def test_every_kind_of_result(comm, folder):
     ib.save(folder / "saved", approximation)
     spread = ("mean", "std", "lower", "upper")
     rough = ("mean", *(f"interpolated {name}" for name in spread[1:]))
-    positive = ib.MaternPrior(space, std=1.0, length=0.5, transform="log")
+    positive = ib.Positive(ib.MaternPrior(space, std=1.0, length=0.5))
     for result, names in [
         (ib.find_map(posterior), ("map",)),
-        (ib.smc(posterior, 16, seed=0), spread),
+        (ib.smc(posterior, particles=16, seed=0), spread),
         (ib.transport(posterior, 16, seed=0), spread),
         (ib.JointPrior({"k": positive, "c": ib.Gaussian(0.0, 1.0)}), tuple(f"k {name}" for name in spread)),
         (ib.load(folder / "saved", comm=comm), rough),

@@ -17,6 +17,7 @@ from scipy.stats import norm
 import infdim_bayes as ib
 from infdim_bayes.fem.evaluate import block_of
 from infdim_bayes.io.plotting.slicing import patches
+from infdim_bayes.io.results.export import write_table
 
 X, Y = np.array([0, 0.1, 0.5, 1]), np.linspace(1, 0, 3)
 
@@ -121,6 +122,14 @@ def test_names_stay_text_in_tables(comm, folder):
     assert_allclose(ib.read_observations(folder / "a.xlsx", columns={"value": "=1+1"}).values, [-0.5, -0.25])
     with pytest.raises(ib.InputError, match=r"written as \.csv"):
         ib.export(folder / "a.json", field)
+
+
+def test_a_sheet_keeps_the_offset_of_a_date(tmp_path):
+    write_table(
+        tmp_path / "a.xlsx", pd.DataFrame({"t": pd.to_datetime(["2021-03-01 12:00+01:00", None]), "v": 1})
+    )
+    rows = list(openpyxl.load_workbook(tmp_path / "a.xlsx").active.values)
+    assert rows[1:] == [("2021-03-01 12:00:00+01:00", 1), (None, 1)]
 
 
 @given(st.text('=+-@ \t\n",;a1', max_size=8))

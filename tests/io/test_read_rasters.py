@@ -86,7 +86,9 @@ def test_packed_integers_and_every_kind_of_gap(comm, folder, space):
         geotiff(comm, folder / "d.tif", np.where(is_gap, -9999, PLANE).astype("f4")),
         geotiff(comm, folder / "e.tif", np.where(is_gap, np.nan, PLANE), nodata=np.nan),
     ]:
-        assert_allclose(whole(ib.from_grid(space, path, outside=-1)), np.where(x > WEST + 700, -1, plane(x, y)))
+        assert_allclose(
+            whole(ib.from_grid(space, path, outside=-1)), np.where(x > WEST + 700, -1, plane(x, y))
+        )
         assert_allclose(whole(ib.from_grid(space, path, outside="nearest")), plane(x.clip(max=WEST + 675), y))
         refused(rf"{path.name}: the node at .* is in a gap", space, path)
 
@@ -115,7 +117,12 @@ def test_an_image_needs_its_coordinates(comm, folder, space):
 
 def ascii_grid(values, corner, size, place="corner"):
     header = [*zip(["nrows", "ncols"], values.shape, strict=True)][::-1]
-    header += [(f"xll{place}", corner[0]), (f"yll{place}", corner[1]), ("cellsize", size), ("NODATA_value", -1)]
+    header += [
+        (f"xll{place}", corner[0]),
+        (f"yll{place}", corner[1]),
+        ("cellsize", size),
+        ("NODATA_value", -1),
+    ]
     return "".join(" ".join(map(str, row)) + "\n" for row in [*header, *values.tolist()])
 
 
@@ -293,12 +300,16 @@ def alone():
 @given(st.integers(0, 2**32), st.integers(2, 12), st.integers(2, 12), st.sampled_from(["linear", "nearest"]))
 def test_small_tiles_give_what_scipy_makes_of_the_whole(alone, seed, columns, rows, method):
     random = np.random.default_rng(seed)
-    values = np.where(random.random((columns, rows)) < random.random(), np.nan, random.random((columns, rows)))
+    values = np.where(
+        random.random((columns, rows)) < random.random(), np.nan, random.random((columns, rows))
+    )
     values[tuple(random.integers(values.shape))] = 2
     axes = np.linspace(0, 1, columns), np.linspace(1, 0, rows)
     nearest = distance_transform_edt(np.isnan(values), [1 / (columns - 1), 1 / (rows - 1)], False, True)
     expected = RegularGridInterpolator(axes, values[*nearest], method)(nodes(alone)[:, :2].clip(0, 1))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cells, "TILE_CELLS", 8)
-        field = ib.from_grid(alone, values, x=axes[0], y=axes[1], order="xy", method=method, outside="nearest")
+        field = ib.from_grid(
+            alone, values, x=axes[0], y=axes[1], order="xy", method=method, outside="nearest"
+        )
     assert_allclose(whole(field), expected)

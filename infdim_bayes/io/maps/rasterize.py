@@ -24,7 +24,7 @@ each batch."""
 
 
 class _PixelLocator(Locator):
-    """This also locates points without the costly search for the nearest cell of those outside."""
+    """This also gives the points of a grid's cells, and those of places."""
 
     def __init__(self, mesh: Mesh, alignment: Alignment) -> None:
         super().__init__(mesh)
@@ -37,12 +37,6 @@ class _PixelLocator(Locator):
         if crs.is_geographic if crs else self._alignment.grid.in_degrees:
             points[:, 0] = near_longitude(points[:, 0], (self.lower[0] + self.upper[0]) / 2)
         return points
-
-    def locate_inside(self, points: Array) -> Places:
-        """Return the places of this rank's points. Those outside the mesh are at an infinite distance."""
-        boxes = self._boxes + np.array([[-self._padding], [self._padding]])
-        rows = [np.flatnonzero(((points >= low) & (points <= high)).all(axis=1)) for low, high in boxes]
-        return self._ask(points, rows, outside=False)
 
     def points_at(self, places: Places) -> Array:
         """Return the coordinates of this rank's places."""
@@ -116,7 +110,8 @@ class Rasterizer:
 
     def _values(self, centres: Array, is_needed: np.ndarray) -> tuple[Indices, Array]:
         """Return which centres have values, and those, with the axes (statistic, centre, component)."""
-        places = self._locator.locate_inside(centres)
+        places = self._locator.locate(np.nan_to_num(centres))
+        places["distance"][(places["distance"] > 0) | np.isnan(centres[:, 0])] = np.inf
         rim = np.flatnonzero(is_needed & np.isinf(places["distance"]) & np.isfinite(centres).all(axis=1))
         places[rim] = self._locator.locate(centres[rim])
         rows = np.flatnonzero(np.isfinite(places["distance"]))

@@ -70,8 +70,8 @@ def write_geotiff(file: Path, content: Map) -> None:
         for component, values in enumerate(image):
             label = f"{name}[{component}]" if len(image) > 1 else name
             for level, band in enumerate(np.atleast_3d(values).T):
-                height = levels[0].centres(content.window[0, 2] + level) if levels else None
-                bands.append((f"{label} at z = {height:g}" if content.grid.shape[2:] > (1,) else label, band))
+                z = levels[0].centres(content.window[0, 2] + level) if levels else None
+                bands.append((f"{label} at z = {z:g}" if content.grid.shape[2:] > (1,) else label, band))
     corner, (width, height) = lattice.geotransform(), lattice.shape
     if content.grid.metres and content.crs and not content.crs.is_geographic:
         corner = np.multiply(
@@ -159,7 +159,7 @@ def _attributes_of_axis(axis: str, content: Map) -> dict[str, str]:
         name, units = {"x": ("longitude", "degrees_east"), "y": ("latitude", "degrees_north")}[axis]
     else:
         metres = grid.metres or (crs.axis_info[0].unit_conversion_factor if crs else 0.0)
-        name, units = f"projection_{axis}_coordinate", {1: "m", 1000: "km"}.get(metres, f"{metres!r} m")
+        name, units = f"projection_{axis}_coordinate", {1.0: "m", 1000.0: "km"}.get(metres, f"{metres!r} m")
         if not metres:
             return {"axis": axis.upper(), "standard_name": name}
     return {"axis": axis.upper(), "standard_name": name, "units": units}

@@ -201,7 +201,7 @@ def _by_shape(given: dict[str, Any], order: str | None, variable: Labelled, own:
     }
     fitting = {"": named} if order is None and fits(named) else {}
     for names in () if fitting else map("".join, permutations(axes)):
-        places = {axis: (dim,) for axis, dim in zip(names, dims, strict=False)}
+        places: dict[str, tuple[str, ...]] = {axis: (dim,) for axis, dim in zip(names, dims, strict=False)}
         if {"x", "y"} <= places.keys() and axes["x"].ndim == 2:
             if order is None and "yx" in names:
                 continue  # each cell has its own x and y, so their order is of no account
@@ -219,7 +219,7 @@ def _by_shape(given: dict[str, Any], order: str | None, variable: Labelled, own:
         )
     coordinates = {}
     for axis, along in next(iter(fitting.values())).items():
-        numbers = np.linspace(*axes[axis], sizes[along[0]]) if axis in ends else axes[axis]
+        numbers = np.linspace(axes[axis][0], axes[axis][1], sizes[along[0]]) if axis in ends else axes[axis]
         if min(numbers.shape) < 2:
             raise InputError(f"{axis} must have two or more coordinates, which all rise or all fall")
         coordinates[axis] = Labelled(axis, {dim: sizes[dim] for dim in along}, numbers, numbers.__getitem__)

@@ -229,6 +229,11 @@ def _write_sheet(file: Path, table: pd.DataFrame) -> None:
         cell.data_type = "s"
         return cell
 
+    def entry(value: Any) -> Any:
+        if isinstance(value, pd.Timestamp) and value.tz:  # a workbook's own dates have no time zone
+            return text(value.isoformat(" "))
+        return text(value) if isinstance(value, str) else None if value is pd.NaT else value
+
     for row in [table.columns, *table.itertuples(index=False)]:
-        sheet.append([text(cell) if isinstance(cell, str) else cell for cell in row])
+        sheet.append(list(map(entry, row)))
     book.save(file)
