@@ -50,8 +50,10 @@ class Spread:
         name, given = names[0], _numbers(names[0], arguments[names[0]])
         is_matrix = name != "std" and given.shape == (size, size)
         if not is_matrix and (scipy.sparse.issparse(given) or given.shape not in ((), shape)):
-            expected = f"one number or have the shape {shape}" + f" or {(size, size)}" * (name != "std")
-            raise InputError(f"{name} has shape {given.shape}, but for {size} values it must be {expected}")
+            forms = "one number, or one for each" + f", or a matrix of shape {(size, size)}" * (name != "std")
+            raise InputError(
+                f"{name} has shape {given.shape}, but {owner} has {size} value{'s' * (size != 1)}; give {forms}"
+            )
         diagonal = given.diagonal() if is_matrix else np.broadcast_to(given.ravel(), size)
         if len(bad := np.flatnonzero(diagonal <= 0)):
             noun = "variances" if name == "covariance" else name

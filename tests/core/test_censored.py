@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import infdim_bayes as ib
+from infdim_bayes import extend
 
 VALUES = ib.Censored([0.3, "<0.01", 2.0, ">10"])
 HIDDEN = np.array([0.3, 0.004, 2.0, 17.0])
@@ -27,6 +28,7 @@ def test_the_ways_to_state_limits_agree():
         assert_array_equal([same.numbers, same.sides], [numbers, [0, -1, 0, 1]])
         assert np.array_equal(same, VALUES) and not np.array_equal(same, numbers)
     assert repr(VALUES) == "Censored([0.3, <0.01, 2, >10])"
+    assert [f"{each:.2f}" for each in VALUES] == ["0.30", "<0.01", "2.00", ">10.00"]
 
 
 KEEPING = [
@@ -37,7 +39,7 @@ KEEPING = [
     lambda v: -v,
     lambda v: np.arcsinh(v),
     lambda v: 0.5 ** np.tanh(v / 1e4),
-    lambda v: v[::-1],
+    lambda v: v[::-1].astype(float).flatten(),
     lambda v: v[np.isfinite(v)].copy(),
     lambda v: np.concatenate([[7.0], v, v[:2]]),
     lambda v: np.append(3.0, v),
@@ -69,6 +71,15 @@ def test_rows_without_limits_are_plain_and_comparisons_answer_where_they_can():
     assert changed.tolist() == ["<2.0", 1.0, 4.0, ">20.0"] and VALUES[0] == 0.3
 
 
+class Own(extend.Likelihood):
+    def __init__(self, values):
+        self.values = np.array(values, float)
+
+    def at(self, prediction):
+        errors = prediction - self.values
+        return extend.Misfit.independent(errors**2 / 2, gradient=errors, hessian=1.0, fisher=1.0)
+
+
 def fit(likelihood):
     return ib.find_map(ib.Posterior(ib.Gaussian(np.ones(4), 1.0), ib.CallableModel(np.array), likelihood))
 
@@ -77,7 +88,7 @@ def fit(likelihood):
     "use",
     [
         lambda v: ib.GaussianNoise(np.asarray(v), std=1),
-        lambda v: ib.GaussianNoise(-np.log(1000 * np.array(v, np.float32)), std=1),
+        lambda v: ib.GaussianNoise(-np.log(1000 * np.array(v)), std=1),
         lambda v: ib.GaussianNoise(np.r_[v, 1.0], std=1),
         lambda v: ib.GaussianNoise(pd.DataFrame({"value": v})["value"], std=1),
         lambda v: ib.GaussianNoise([float(each) for each in v], std=1),
@@ -89,6 +100,8 @@ def fit(likelihood):
         lambda v: fit(ib.CustomLikelihood(lambda f: (f - v) ** 2, scale=1)),
         lambda v: fit(ib.CustomLikelihood(lambda f: np.sum(np.exp(f - v)), scale=1)),
         lambda v: fit(ib.CustomLikelihood(lambda f: np.sum((f - np.asarray(v)) ** 2), scale=1)),
+        lambda v: fit(Own(v)),
+        lambda v: v.astype(int),
         lambda v: v.mean(),
         lambda v: np.nanmax(v),
         lambda v: np.abs(v),

@@ -9,7 +9,7 @@ import numpy as np
 from infdim_bayes.core.likelihoods.censored import Censored, Sides
 from infdim_bayes.core.models.base import DataOperator
 from infdim_bayes.errors import SolveError
-from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.checks import Array, without_limits
 
 
 @dataclass(frozen=True)
@@ -56,6 +56,10 @@ class Misfit:
     hessian: DataOperator
     fisher: FactoredPSD
     majorizer: FactoredPSD | None = None
+
+    def __post_init__(self) -> None:
+        if self.value != self.value:
+            without_limits("the misfit", np.array(self.value, float))
 
     @staticmethod
     def independent(terms: Array, *, gradient: Array, hessian: Array, fisher: Array) -> "Misfit":

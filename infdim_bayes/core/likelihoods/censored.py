@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 from scipy.special import expit, logit
 
 from infdim_bayes.errors import InputError
@@ -37,6 +37,7 @@ _OF_THE_SHAPE: set[Any] = {
     np.iscomplexobj,
     np.zeros_like,
     np.ones_like,
+    np.empty_like,
     np.full_like,
 }
 
@@ -113,6 +114,16 @@ class Censored(NDArrayOperatorsMixin):
     copy, ravel, repeat = map(_method, (np.copy, np.ravel, np.repeat))
     min, max, sum, mean, std = map(_method, (np.min, np.max, np.sum, np.mean, np.std))  # which name the cause
 
+    def flatten(self) -> "Readings":
+        """Return a flat copy of the readings."""
+        return self.reshape(-1)
+
+    def astype(self, dtype: DTypeLike) -> "Readings":
+        """Return a copy of the readings with the precision of this type."""
+        if np.dtype(dtype).kind != "f":
+            self._require_no_limit(f"the type {np.dtype(dtype)}")
+        return with_limits(self.numbers.astype(dtype), self.sides)
+
     def reshape(self, *shape: Any) -> "Readings":
         """Return the readings in another shape."""
         return with_limits(self.numbers.reshape(*shape), self.sides.reshape(*shape))
@@ -141,6 +152,9 @@ class Censored(NDArrayOperatorsMixin):
         places = np.arange(self.size).reshape(self.shape)
         words: Any = {"all": lambda place: f"{marks[place]}{numbers[place]:.8g}"}
         return f"Censored({np.array2string(places, separator=', ', prefix='Censored(', formatter=words)})"
+
+    def __format__(self, style: str) -> str:
+        return format(repr(self), style) if self.ndim else f"{self.marks}{float(self.numbers):{style}}"
 
     def __float__(self) -> float:
         self._require_no_limit("float()")

@@ -82,9 +82,11 @@ def approximation_error(
     def differences(points: Block) -> Array:
         nonlocal failure
         errors = np.full((fine.size, points.width), np.nan)
-        for column in range(points.width):
+        for column, there in enumerate(fine.at_each(points)):
             try:
-                with fine.at(points[column]) as there:
+                if isinstance(there, SolveError):
+                    raise there
+                with there:
                     accurate = there.value
                 errors[:, column] = accurate - posterior.model.predict(
                     to_coarse(prior.physical(points[column]))
@@ -95,7 +97,7 @@ def approximation_error(
 
     errors = np.empty((fine.size, draws))
     with Progress(comm, "Model error", progress) as report:
-        for part in slices(draws, 8 * groups.count):
+        for part in slices(draws, 8 * groups.count * fine.workers):
             points = prior.center + prior.fluctuations(key, range(draws)[part])
             errors[:, part] = groups.share(differences, points)
             report.count(part.stop, draws, "draws")
