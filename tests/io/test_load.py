@@ -15,7 +15,9 @@ from problems import darcy2d
 
 import infdim_bayes as ib
 import meshes
-from infdim_bayes.io.results import hdf5, report
+from infdim_bayes.fem.geometry.crs import crs_of
+from infdim_bayes.inference.restart import row_files
+from infdim_bayes.io.results import datasets, hdf5, report
 from infdim_bayes.io.results.glossary import MEANINGS
 from infdim_bayes.runtime.collectives import on_root
 
@@ -70,7 +72,8 @@ def test_results_of_each_format_that_several_ranks_saved(comm, folder, version, 
 
 @pytest.mark.three_ranks
 def test_all_ranks_save_and_fewer_load(comm, folder, no_report, monkeypatch):
-    monkeypatch.setattr(hdf5, "CHUNK", 32)
+    monkeypatch.setattr(datasets, "MOVED", 32)
+    monkeypatch.setattr(row_files, "MAX_NUMBERS_MOVED", 32)
     result = ib.laplace(on_a_mesh(comm).posterior())
     ib.save(folder, result)
     expected = saved.numbers(result)
@@ -206,3 +209,23 @@ def test_data_may_differ_in_the_last_digit(tmp_path):
     ib.save(tmp_path, result)
     again = saved.problem(MPI.COMM_SELF, values=np.nextafter([0.5, -0.2, 1.1], 2))
     assert ib.load(tmp_path, again).cost == result.cost
+
+
+def test_a_changed_bit_in_any_ranks_rows_is_found(comm, folder, written, no_report):
+    posterior = on_a_mesh(comm).posterior()
+    ib.save(folder, ib.laplace(posterior))
+    content = (folder / "result.h5").read_bytes()
+    with h5py.File(folder / "result.h5", locking=False) as file:
+        stored = [file[f"parts/0/{name}"] for name in ("eigenvectors", "labels", "mesh/points")]
+        ends = [each.id.get_offset() + each.nbytes - 8 for each in stored]
+    for place in ends:
+        comm.Barrier()
+        written(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :], "result.h5")
+        with pytest.raises(ib.InputError, match=r"damaged.*checksum"):
+            ib.load(folder, comm=comm)
+
+
+def test_a_mesh_keeps_its_coordinate_system(comm, folder, no_report):
+    domain = ib.read_mesh(ib.EXAMPLES / "aquifer.msh", comm, crs="EPSG:32632")
+    ib.save(folder, ib.CellPrior(fem.functionspace(domain.mesh, ("DG", 0)), std=1))
+    assert crs_of(ib.load(folder, comm=comm).space.mesh).to_epsg() == 32632

@@ -10,6 +10,7 @@ from petsc4py import PETSc
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.geometry.cell_maps import Cells, Indices
 from infdim_bayes.fem.geometry.locate import Places
+from infdim_bayes.fem.geometry.ownership import send_rows
 from infdim_bayes.linalg.sparse import home_comm
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import collective_errors, global_numbers
@@ -42,12 +43,10 @@ def evaluation_matrix(
     """
     mesh, comm = space.mesh, space.mesh.comm
     numbers = global_numbers(comm, len(places))
-    masks = [places["rank"] == rank for rank in range(comm.size)]
     vectors = np.empty((len(places), 0)) if directions is None else directions
-    received = comm.alltoall(
-        [(numbers[mask], places[mask], components[mask], vectors[mask]) for mask in masks]
-    )
-    numbers, found, wanted, vectors = (np.concatenate(column) for column in zip(*received, strict=True))
+    is_placed = places["rank"] >= 0
+    tables = (table[is_placed] for table in (numbers, places, components.astype(np.int64), vectors))
+    numbers, found, wanted, vectors = send_rows(comm, places["rank"][is_placed], *tables)
 
     rows, columns, values = [], [], []
     first = 0

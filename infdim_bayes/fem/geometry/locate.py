@@ -1,7 +1,5 @@
 """Finding the cell of a point, on whichever rank it lies. Every tolerance is relative to the mesh."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from dolfinx import geometry
 from dolfinx.mesh import Mesh
@@ -14,6 +12,7 @@ from infdim_bayes.fem.geometry.cell_maps import Cells, Indices
 from infdim_bayes.linalg.blocks import slices
 from infdim_bayes.linalg.random import scramble
 from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.exchange.routes import Route
 
 type Places = NDArray[np.void]
 """A place says where a point is in a mesh: its rank, cell and reference coordinates. `PLACE` has the fields."""
@@ -70,15 +69,47 @@ class Locator:
         mesh.
         """
         points = padded(points)
-        inside = [
-            np.flatnonzero(((points >= low - self._padding) & (points <= high + self._padding)).all(axis=1))
-            for low, high in self._boxes
-        ]
-        places = self._ask(points, inside, outside=False)
+        places = self.locate_inside(points)
         lost = np.flatnonzero(places["distance"] > 0)
         if self.comm.allreduce(len(lost)):
-            places[lost] = self._ask(points, [lost] * self.comm.size, outside=True)[lost]
+            places[lost] = self._nearest(points[lost])
         return places
+
+    def locate_inside(self, points: Array) -> Places:
+        """Return the place of each of this rank's points. One that no cell holds is at an infinite distance."""
+        points = padded(points)
+        rows, ranks = self._pairs(points, np.zeros(len(points)))
+        return _best(rows, self._ask(points, rows, ranks, None), len(points))
+
+    def _nearest(self, points: Array) -> Places:
+        """Return the nearest places to points outside the mesh.
+
+        The rank with the nearest box gives a first one. Only ranks whose boxes are no further away can do better.
+        """
+        centres = KDTree(self.cells.nodes().mean(axis=1)) if self.cells.count else None
+        own, least, firsts = np.arange(len(points)), np.full(len(points), np.inf), np.zeros(len(points), int)
+        for rank in range(self.comm.size if len(points) else 0):
+            gaps = np.linalg.norm(self._beyond(rank, points), axis=1)
+            firsts[gaps < least], least = rank, np.minimum(gaps, least)
+        places = self._ask(points, own, firsts, centres)
+        rows, ranks = self._pairs(points, places["distance"] * (1 + 1e-12))
+        rows, ranks = (each[ranks != firsts[rows]] for each in (rows, ranks))
+        others = self._ask(points, rows, ranks, centres)
+        return _best(np.concatenate([own, rows]), np.concatenate([places, others]), len(points))
+
+    def _beyond(self, rank: int, points: Array) -> Array:
+        """Return how far each coordinate of the points lies outside a rank's box."""
+        low, high = self._boxes[rank]
+        return np.maximum(np.maximum(low - points, points - high) - self._padding, 0.0)
+
+    def _pairs(self, points: Array, reaches: Array) -> tuple[Indices, Indices]:
+        """Return the row and the rank of each pair of a point and a box that comes within the point's reach."""
+        reach = reaches.max(initial=0.0) + 2 * self._padding
+        lower, upper = points.min(axis=0, initial=np.inf), points.max(axis=0, initial=-np.inf)
+        gaps = np.maximum(self._boxes[:, 0] - upper, lower - self._boxes[:, 1]).max(axis=1)
+        near = np.flatnonzero(~(gaps > reach))
+        rows = [np.flatnonzero(self._beyond(rank, points).max(axis=1) <= reaches) for rank in near.tolist()]
+        return np.concatenate([np.empty(0, int), *rows]), near.repeat(list(map(len, rows)))
 
     def _bulge(self) -> float:
         """Return how far curved cells may reach beyond the box around their nodes."""
@@ -89,17 +120,12 @@ class Locator:
         flat = cells.corner_weights(cells.element.points) @ nodes[:, : len(cells.corners)]
         return 2 * float(np.abs(nodes - flat).max(initial=0.0))
 
-    def _ask(self, points: Array, rows: Sequence[Indices], *, outside: bool) -> Places:
-        """Send `rows[r]` of the points to rank r, and keep the best answer for each."""
-        questions = self.comm.alltoall([points[chosen] for chosen in rows])
-        centres = KDTree(self.cells.nodes().mean(axis=1)) if outside and self.cells.count else None
-        answers = [
-            np.concatenate(
-                [self._search(asked[batch], centres) for batch in slices(len(asked) or 1, POINTS_PER_BATCH)]
-            )
-            for asked in questions
-        ]
-        return _best(np.concatenate(rows), np.concatenate(self.comm.alltoall(answers)), len(points))
+    def _ask(self, points: Array, rows: Indices, ranks: Indices, centres: KDTree | None) -> Places:
+        """Return what `_search` finds on each of the `ranks`, for the point in the row that goes with it."""
+        route = Route(self.comm, ranks)
+        asked = route.send(points[rows])
+        batches = slices(len(asked) or 1, POINTS_PER_BATCH)
+        return route.reply(np.concatenate([self._search(asked[batch], centres) for batch in batches]))
 
     def _search(self, points: Array, centres: KDTree | None) -> Places:
         """Return each point's best place in this rank's cells whose box holds it or, given `centres`, that are near."""

@@ -8,6 +8,8 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from infdim_bayes.fem.geometry.cell_maps import Indices
+from infdim_bayes.runtime.exchange.routes import Route
+from infdim_bayes.runtime.exchange.slabs import Slabs
 
 
 def global_indices(numbering: IndexMap) -> Indices:
@@ -17,14 +19,12 @@ def global_indices(numbering: IndexMap) -> Indices:
 
 def owners_of(comm: MPI.Comm, numbering: IndexMap, indices: Indices) -> Indices:
     """Return the rank that owns each of these global indices. Collective."""
-    return np.searchsorted(np.cumsum(comm.allgather(numbering.size_local)), indices, side="right")
+    return Slabs(comm, numbering.size_local).owners(indices)
 
 
 def send_rows(comm: MPI.Comm, ranks: Indices, *tables: np.ndarray) -> list[np.ndarray]:
     """Send each row of the tables to its rank, and return the rows that arrive, in the senders' order. Collective."""
-    masks = [ranks == rank for rank in range(comm.size)]
-    received = comm.alltoall([[table[mask] for table in tables] for mask in masks])
-    return [np.concatenate(pieces) for pieces in zip(*received, strict=True)]
+    return list(map(Route(comm, ranks).send, tables))
 
 
 def entities_of_cells(mesh: Mesh, dim: int) -> Indices:

@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from infdim_bayes.fem.geometry.cell_maps import Indices
 from infdim_bayes.fem.geometry.ownership import entities_of_cells, global_indices, owners_of, send_rows
+from infdim_bayes.runtime.exchange.slabs import Lookup, Slabs
 
 
 def vertices_of_cells(mesh: Mesh) -> Indices:
@@ -55,7 +56,7 @@ def _most_cells_at_a_facet(mesh: Mesh) -> int:
 def _keep_owners(comm: MPI.Comm, parts: int, graph: Any, ghosting: bool) -> Any:
     """Act as a graph partitioner that leaves each cell where it is, and copies it to its neighbours' ranks."""
     count = graph.num_nodes
-    ranks = np.searchsorted(np.cumsum(comm.allgather(count)), graph.array, side="right")
+    ranks = Slabs(comm, count).owners(graph.array)
     # A cell's owner must come first, so the ranks are counted from this one.
     copies = np.repeat(np.arange(count), np.diff(graph.offsets)) * parts + (ranks - comm.rank) % parts
     cells, steps = np.divmod(np.union1d(np.arange(count) * parts, copies), parts)
@@ -82,11 +83,7 @@ def _geometry_of_cells(mesh: Mesh, cells: Indices) -> Geometry:
 
 def _fetch(comm: MPI.Comm, numbering: IndexMap, indices: Indices, *tables: np.ndarray) -> list[np.ndarray]:
     """Return the rows with these global indices, of tables of which each rank has the rows that it owns."""
-    owners = owners_of(comm, numbering, indices)
-    asked, askers = send_rows(comm, owners, indices, np.full(len(indices), comm.rank))
-    answers = send_rows(comm, askers, *(table[asked - numbering.local_range[0]] for table in tables))
-    places = np.argsort(np.argsort(owners, kind="stable"))
-    return [np.ascontiguousarray(answer[places]) for answer in answers]
+    return list(map(Lookup(Slabs(comm, numbering.size_local), indices), tables))
 
 
 def carried_entities(tags: MeshTags, mesh: Mesh, joined: Mesh) -> tuple[Indices, Indices]:

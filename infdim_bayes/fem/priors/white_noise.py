@@ -1,16 +1,19 @@
 """White noise on a mesh: dual vectors whose covariance is exactly the mass matrix."""
 
+from collections.abc import Iterable, Iterator
+
 import basix
 import numpy as np
 from numpy.typing import NDArray
 
 from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.fem.geometry.cell_maps import Cells
-from infdim_bayes.fem.geometry.interpolation import cell_dofs
+from infdim_bayes.fem.geometry.interpolation import cell_dofs, global_dofs
 from infdim_bayes.linalg.blocks import Block, slices
 from infdim_bayes.linalg.random import Key, Labels, scramble
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.compilation import kernel
+from infdim_bayes.runtime.exchange.slabs import Lookup, Slabs
 from infdim_bayes.runtime.simd import LANES, aligned_zeros, as_vectors, zero_vector
 
 SIGN_WIDTH = 16
@@ -39,33 +42,43 @@ class WhiteNoise:
             self._scales = self._scales * np.sqrt(weights[: cells.count, None, None])
         self._labels = cells.node_labels(element, space.functions.dofmap.bs)
         self._dofs = cell_dofs(space.functions, slice(cells.count)).ravel().astype(np.int32)
-        self._vector = space.scratch
+        self._rows = len(space.scratch.array)  # the owned unknowns, and then the ghosts
+        ghosts = global_dofs(space.functions, np.arange(space.local_size, self._rows))
+        self._ghosts = Lookup(Slabs(space.comm, space.local_size), ghosts)
 
     def __call__(self, key: Key, numbers: range) -> Block:
         """Return Gaussian noise, with a column from each numbered child stream of the key. Collective."""
-        noise, sums = self._space.zeros(len(numbers), dual=True), self._vector.array
-        for column, number in enumerate(numbers):
-            shares = self._scales * (self._roots @ key.at(number).normal(self._labels))
-            sums[:] = np.bincount(self._dofs, shares.ravel(), minlength=len(sums))
-            noise.array[:, column] = self._space.owned_sums(self._vector)
-        return noise
+        shares = (self._scales * (self._roots @ key.at(number).normal(self._labels)) for number in numbers)
+        return self._assembled(
+            (np.bincount(self._dofs, each.ravel(), self._rows) for each in shares), len(numbers)
+        )
 
     def signs(self, key: Key, numbers: range) -> Block:
         """Return noise with the same covariance from Rademacher signs, which are much cheaper to draw. Collective."""
-        noise, (cells, nodes, _) = self._space.zeros(len(numbers), dual=True), self._labels.shape
+        return self._assembled(self._sums_of_signs(key, numbers), len(numbers))
+
+    def _assembled(self, columns: Iterable[Array], width: int) -> Block:
+        """Return the block of these sums over this rank's cells. The ghosts of all columns travel together."""
+        noise, owned = self._space.zeros(width, dual=True), self._space.local_size
+        ghosts = np.empty((self._rows - owned, width))
+        for index, column in enumerate(columns):
+            noise.array[:, index], ghosts[:, index] = column[:owned], column[owned:]
+        self._ghosts.add(ghosts, noise.array)
+        return noise
+
+    def _sums_of_signs(self, key: Key, numbers: range) -> Iterator[Array]:
+        cells, nodes, _ = self._labels.shape
         roots, dofs = self._roots.reshape(-1, nodes, nodes), self._dofs.reshape(self._labels.shape)
         scales, signs = (
             np.broadcast_to(self._scales.ravel(), cells).copy(),
             aligned_zeros(nodes + 1, SIGN_WIDTH),
         )
         for batch in range(numbers.start // SIGN_WIDTH, -(-numbers.stop // SIGN_WIDTH)):
-            sums = np.zeros((len(self._vector.array), SIGN_WIDTH))
+            sums = np.zeros((self._rows, SIGN_WIDTH))
             _add_signs(self._labels, key.at(batch).words()[0], roots, scales, dofs, sums, signs)
-            for number, column in enumerate(sums.T, batch * SIGN_WIDTH):
-                if number in numbers:
-                    self._vector.array[:] = column
-                    noise.array[:, number - numbers.start] = self._space.owned_sums(self._vector)
-        return noise
+            yield from (
+                column for number, column in enumerate(sums.T, batch * SIGN_WIDTH) if number in numbers
+            )
 
 
 @kernel

@@ -26,7 +26,7 @@ from infdim_bayes.inference.restart.fingerprint import (
     fingerprint_difference,
     first_difference,
 )
-from infdim_bayes.inference.restart.packing import Packer, unpack
+from infdim_bayes.inference.restart.packing import Packer, block_columns, unpack
 from infdim_bayes.inference.restart.problem_marks import Marks, model_difference, upgrade_hint
 from infdim_bayes.inference.restart.row_files import RowFiles, write_rows
 from infdim_bayes.inference.restart.witness import predictions_agree, probe
@@ -244,8 +244,8 @@ class Checkpointer:
                 return None
             with self._reading():
                 difference = self._setting_difference(manifest)
-                if difference is None:
-                    state, marks = self._read(manifest)
+            if difference is None:
+                state, marks = self._read(manifest)
         if difference := difference or self._difference(manifest["problem"], marks):
             raise self._refusal(difference)
         return state
@@ -310,11 +310,12 @@ class Checkpointer:
         return predictions_agree(self._posterior, stored.prediction, self.witness.prediction)
 
     def _read(self, manifest: dict[str, Any]) -> tuple[State, Marks | None]:
-        folder, space = self._folder / Path(manifest["folder"]).name, self._posterior.prior.space
-        with np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
-            rows, trees = (
-                RowFiles(folder, manifest["pieces"], space),
-                [manifest["tree"], manifest.get("marks")],
-            )
-            state, marks = unpack(trees, self._posterior, arrays, rows.read)
+        with self._reading():
+            folder, pieces = self._folder / Path(manifest["folder"]).name, manifest["pieces"]
+            trees = [manifest["tree"], manifest.get("marks")]
+            spans = list(block_columns(trees))
+        files = RowFiles(folder, pieces, self._posterior.prior.space, self._reading)
+        columns = {span: files.read(*span) for span in spans}
+        with self._reading(), np.load(folder / "arrays.npz", allow_pickle=False) as arrays:
+            state, marks = unpack(trees, self._posterior, arrays, lambda *span: columns[span])
         return state, marks

@@ -3,7 +3,7 @@
 Unpacking a tree makes only plain values and the classes that `stored_as` has declared, so it runs no stored code.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import date, datetime
 from numbers import Real
 from typing import Any
@@ -81,6 +81,18 @@ class Packer:
         labels = array.astype({"m": np.int64, "M": np.int64, "S": str}.get(array.dtype.kind, object)).tolist()
         labels = [each if isinstance(each, date | Real | None) else str(each) for each in labels]
         return {"kind": "labels", "dtype": array.dtype.str, "items": self.pack(labels)}
+
+
+def block_columns(tree: Any) -> Iterator[tuple[int, int]]:
+    """Yield the first column and the width of each block in a packed tree."""
+    if isinstance(tree, list):
+        for item in tree:
+            yield from block_columns(item)
+    elif isinstance(tree, dict):
+        if tree["kind"] == "block":
+            yield int(tree["first"]), int(tree["width"])
+        items = tree.get("items")
+        yield from block_columns(list(items.values()) if isinstance(items, dict) else items)
 
 
 def unpack(

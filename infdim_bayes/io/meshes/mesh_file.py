@@ -7,16 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from mpi4py import MPI
 from numpy.typing import NDArray
-from scipy.spatial import KDTree
 
 from infdim_bayes.errors import InputError
+from infdim_bayes.io.meshes.matching import same_points
 from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.collectives import all_ranks, collective_errors
+from infdim_bayes.runtime.exchange.slabs import Slabs
 
 type Indices = NDArray[np.int64]
 
 MAX_BYTES = 2**31
-"""The largest file that is read, and the most that a compressed one may unpack to. One rank holds all of it."""
+"""The most that one rank reads: a file, what a compressed one unpacks to, or its slab of an array."""
 MAX_CELLS = 100_000_000
 """A file that states more cells or nodes is refused before memory is taken for them."""
 NO_TAG = -1
@@ -75,6 +78,9 @@ class NodeSet(NamedTuple):
 class MeshFile:
     """The content of a mesh file, which is checked as it is made.
 
+    Several ranks may each have a slab of the rows of every table. They all have the same blocks and names, and
+    know the points by their global rows. Making it, and its methods, are then collective.
+
     Attributes:
         points: The nodes' places, padded to three coordinates.
         elements: The entities of all dimensions. Those of the highest are the cells.
@@ -82,6 +88,8 @@ class MeshFile:
         names: The name of the group of each dimension and tag.
         node_sets: The sets of nodes of Exodus and Abaqus.
         warnings: What `read_mesh` should tell the user on every rank.
+        comm: The ranks that share it.
+        nodes: How they share the points.
     """
 
     points: Array
@@ -90,22 +98,29 @@ class MeshFile:
     names: dict[tuple[int, int], str] = field(default_factory=dict)
     node_sets: list[NodeSet] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    comm: MPI.Comm = field(default_factory=lambda: MPI.COMM_SELF)
+    nodes: Slabs = field(init=False)
 
     def __post_init__(self) -> None:
         points = np.asarray(self.points, np.float64)
         if points.ndim != 2 or not 1 <= points.shape[1] <= 3:
             raise InputError(f"the file is damaged: its points have the shape {points.shape}")
-        if not np.isfinite(points).all():
-            raise InputError("a node has a coordinate that is not finite")
-        self.points = np.pad(points, ((0, 0), (0, 3 - points.shape[1])))
-        self.elements = [block for block in self.elements if len(block.nodes)]
+        with collective_errors(self.comm):
+            if not np.isfinite(points).all():
+                raise InputError("a node has a coordinate that is not finite")
+        self.points, self.nodes = (
+            np.pad(points, ((0, 0), (0, 3 - points.shape[1]))),
+            Slabs(self.comm, len(points)),
+        )
+        self.elements = [block for block in self.elements if not all_ranks(self.comm, not len(block.nodes))]
         blocks = [*self.elements, *(each for tagged in self.tag_arrays.values() for each in tagged)]
         for block in blocks:
             if block.nodes.shape[1] < SHAPES[block.shape][1]:
                 raise InputError(f"the file is damaged: a {block.shape} has {block.nodes.shape[1]} nodes")
-        for nodes in (each.nodes for each in chain[EntityBlock | NodeSet](blocks, self.node_sets)):
-            if len(bad := nodes[(nodes < 0) | (nodes >= len(points))]):
-                raise _undefined(bad[0])
+        with collective_errors(self.comm):
+            for nodes in (each.nodes for each in chain[EntityBlock | NodeSet](blocks, self.node_sets)):
+                if len(bad := nodes[(nodes < 0) | (nodes >= self.nodes.total)]):
+                    raise _undefined(bad[0])
 
     @property
     def dim(self) -> int:
@@ -113,16 +128,15 @@ class MeshFile:
 
     def rows_at(self, points: Array) -> Indices:
         """Return the row of the node at each of `points`, or -1 where there is none."""
-        if np.array_equal(self.points, points):
-            return np.arange(len(points))
-        distances, rows = KDTree(self.points).query(points)
-        return np.where(distances <= 1e-6 * np.ptp(self.points, axis=0).max(), rows, -1)
+        if all_ranks(self.comm, np.array_equal(self.points, points)):
+            return self.nodes.numbers
+        return same_points(self.nodes, self.points, points)
 
     def tag_arrays_from(self, other: "MeshFile") -> dict[str, list[EntityBlock]]:
         """Return the tag arrays of another file on these points. A node that is not among them becomes -1."""
         rows = self.rows_at(other.points)
         return {
-            name: [block._replace(nodes=rows[block.nodes]) for block in blocks]
+            name: [block._replace(nodes=other.nodes.fetch(rows, block.nodes)) for block in blocks]
             for name, blocks in other.tag_arrays.items()
         }
 
@@ -134,14 +148,6 @@ def shape_named(name: str) -> str:
     if shape is None:
         raise InputError(f"elements of the type {name[:40]!r} are not supported")
     return shape
-
-
-def entity_numbers(vertices: Indices) -> Indices:
-    """Number the rows in order of appearance. Rows with the same vertices, in any order, get one number."""
-    numbers = np.zeros(len(vertices), np.int64)
-    for column in np.sort(vertices).T:
-        numbers = pd.factorize((numbers << 32) + column)[0]
-    return numbers
 
 
 def require_within_limit(count: int, what: str) -> None:
@@ -173,7 +179,7 @@ def _undefined(number: int, what: str = "node") -> InputError:
 
 
 def tag_arrays_among(
-    elements: Sequence[EntityBlock], arrays: Mapping[str, NDArray[Any]]
+    elements: Sequence[EntityBlock], arrays: Mapping[str, NDArray[Any]], comm: MPI.Comm = MPI.COMM_SELF
 ) -> dict[str, list[EntityBlock]]:
     """Return those arrays of one value for each element that may be tags: integers, and whole floats as floats."""
     ends = np.cumsum([len(block.nodes) for block in elements])
@@ -185,7 +191,8 @@ def tag_arrays_among(
     whole = {
         name: values if values.dtype.kind == "f" else values.astype(np.int64)
         for name, values in scalars.items()
-        if values.dtype.kind != "f" or ((np.abs(values) < 2**31).all() and not (values % 1).any())
+        if values.dtype.kind != "f"
+        or all_ranks(comm, (np.abs(values) < 2**31).all() and not (values % 1).any())
     }
     return {
         name: [

@@ -1,7 +1,7 @@
-"""Reading a mesh: rank 0 turns the file into arrays, and all ranks turn those into a DOLFINx mesh."""
+"""Reading a mesh: all ranks, or else rank 0, turn the file into arrays, and all make a DOLFINx mesh of those."""
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import basix.ufl
@@ -12,12 +12,14 @@ from mpi4py import MPI
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.domain import Domain
+from infdim_bayes.fem.geometry.crs import CRSLike, set_crs
 from infdim_bayes.io.files import FilePath, reading
-from infdim_bayes.io.meshes.formats import add_tags, companion, read_mesh_file
+from infdim_bayes.io.meshes.formats import add_tags, companion, have_slabs, read_mesh_file
 from infdim_bayes.io.meshes.mesh_file import MAX_BYTES
 from infdim_bayes.io.meshes.to_dolfinx import MeshArrays, Tagged, to_mesh_arrays
 from infdim_bayes.io.meshes.topology import geometry_element
 from infdim_bayes.runtime.collectives import collective_errors
+from infdim_bayes.runtime.exchange.routes import Route
 
 
 def read_mesh(
@@ -27,20 +29,22 @@ def read_mesh(
     cell_tags: FilePath | None = None,
     facet_tags: FilePath | None = None,
     tag_array: str | Sequence[str] = (),
+    crs: CRSLike | None = None,
 ) -> Domain:
     """Read a mesh of Gmsh, XDMF, DOLFIN XML, VTU, Exodus or Abaqus onto the ranks of `comm`.
 
     Every rank of `comm` must call this. A mesh in the plane z = 0 gets two coordinates, and one along the x axis
-    gets one.
+    gets one. Of XDMF with its arrays in HDF5, each rank reads its own slab; rank 0 reads any other file.
 
     Args:
-        path: The file, of up to 2 GiB. Its ending gives the format.
-        comm: The ranks over which the mesh is distributed. The first of them reads the file.
+        path: The file, whose ending gives the format. One rank reads at most 2 GiB of a file or an array.
+        comm: The ranks over which the mesh is distributed.
         cell_tags: A separate file of the cells' tags. By default, one such as `NAME_subdomains.xdmf` beside the
             mesh.
         facet_tags: Likewise for the facets, such as `NAME_boundaries.xdmf`.
         tag_array: Which array holds the tags, where a file has several. A list names one for cells and one for
             facets.
+        crs: The coordinate system that the mesh is in, such as "EPSG:32632". See `set_crs`.
 
     Returns:
         The mesh with its tags and the names of its groups.
@@ -53,9 +57,9 @@ def read_mesh(
             "the second argument of read_mesh is a communicator; pass a file of tags as facet_tags="
         )
 
-    def read() -> MeshArrays:
+    def read(readers: MPI.Comm) -> MeshArrays:
         with reading(path, MAX_BYTES) as file:
-            content = read_mesh_file(file)
+            content = read_mesh_file(file, readers)
             for entity, given, dim in (
                 ("cell", cell_tags, content.dim),
                 ("facet", facet_tags, content.dim - 1),
@@ -70,7 +74,14 @@ def read_mesh(
                         content.warnings.append(f"the {entity} tags beside it are left out: {error}")
             return to_mesh_arrays(content, [tag_array] if isinstance(tag_array, str) else list(tag_array))
 
-    mesh, arrays = distribute_mesh(comm, read)
+    if have_slabs(comm, path, {"cell": cell_tags, "facet": facet_tags}):
+        arrays = read(comm)
+    else:
+        with collective_errors(comm):
+            whole = read(MPI.COMM_SELF) if comm.rank == 0 else None
+        outline = comm.bcast(whole and whole.without_rows())
+        arrays = whole or outline
+    mesh = distribute_mesh(comm, arrays)
     dim = mesh.topology.dim
     mesh.topology.create_connectivity(dim - 1, dim)
     tags = [
@@ -84,28 +95,26 @@ def read_mesh(
     ]
     for message in arrays.warnings + lost[:5]:
         warnings.warn(f"{path}: {message}", stacklevel=2)
-    return domain
+    return domain if crs is None else set_crs(domain, crs)
 
 
-def distribute_mesh(comm: MPI.Comm, read: Callable[[], MeshArrays]) -> tuple[Mesh, MeshArrays]:
-    """Return the mesh of the arrays that rank 0 reads, and those arrays, which have no rows on the other ranks."""
-    with collective_errors(comm):
-        whole = read() if comm.rank == 0 else None
-    outline = comm.bcast(whole and whole.without_rows())
-    arrays = whole or outline
-    max_cells_per_facet = max(arrays.max_cells_per_facet, 2)
+def distribute_mesh(comm: MPI.Comm, arrays: MeshArrays) -> Mesh:
+    """Return the mesh of which each rank has these slabs, any of which may be empty. Collective."""
+    cells, sharing = arrays.cells, comm.allgather(arrays.max_cells_per_facet)
+    max_cells_per_facet = max(*sharing, 2)
     element = basix.ufl.blocked_element(
         geometry_element(arrays.shape, arrays.degree), arrays.points.shape[1:]
     )
+    if 1 in sharing:  # ParMETIS refuses a rank whose cells have no neighbour
+        cells = Route(comm, np.zeros(len(cells), int)).send(cells)
     if comm.size == 1:
         partitioner = None
-    elif arrays.max_cells_per_facet == 1:  # no cell has a neighbour, which ParMETIS refuses
+    elif max(sharing) == 1:
         partitioner = dolfinx.mesh.create_cell_partitioner(_all_on_root, GhostMode.none, max_cells_per_facet)
     else:
         partitioner = dolfinx.mesh.create_cell_partitioner(GhostMode.shared_facet, max_cells_per_facet)
-    return dolfinx.mesh.create_mesh(
-        comm, arrays.cells, element, arrays.points, partitioner, max_cells_per_facet
-    ), arrays
+    cells, points = np.ascontiguousarray(cells), np.ascontiguousarray(arrays.points)
+    return dolfinx.mesh.create_mesh(comm, cells, element, points, partitioner, max_cells_per_facet)
 
 
 def _all_on_root(comm: MPI.Comm, parts: int, graph: Any, ghosting: bool) -> Any:

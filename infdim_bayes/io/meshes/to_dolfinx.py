@@ -1,4 +1,4 @@
-"""From what a file holds to the arrays that DOLFINx takes, on one rank."""
+"""From what a file holds to the arrays that DOLFINx takes, on the ranks that have read it."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -6,18 +6,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
+from mpi4py import MPI
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.io.meshes.formats.pieces import first_at_each_place
-from infdim_bayes.io.meshes.mesh_file import SHAPES, EntityBlock, Indices, MeshFile, entity_numbers
-from infdim_bayes.io.meshes.topology import (
-    cells_at_a_facet,
-    entities,
-    first_rows,
-    in_dolfinx_order,
-    require_conforming,
-)
+from infdim_bayes.io.meshes.matching import Entities, bounds, entity_numbers, first_rows, meeting_of
+from infdim_bayes.io.meshes.mesh_file import SHAPES, EntityBlock, Indices, MeshFile
+from infdim_bayes.io.meshes.topology import cells_at_a_facet, entities, in_dolfinx_order, require_conforming
 from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.exchange.routes import Route
+from infdim_bayes.runtime.exchange.slabs import Slabs
 
 FLATNESS = 1e-10
 """A coordinate is rounding error if it stays below this fraction of the mesh's extent.
@@ -44,13 +42,13 @@ class Tagged(NamedTuple):
 
 @dataclass(frozen=True)
 class MeshArrays:
-    """A mesh in DOLFINx's node order. Overlapping groups take several layers of tags."""
+    """This rank's slabs of a mesh in DOLFINx's node order. Overlapping groups take several layers of tags."""
 
     shape: str
     degree: int
     points: Array
     cells: Indices
-    max_cells_per_facet: int
+    max_cells_per_facet: int  # among the facets of these cells
     layers: dict[int, list[Tagged]] = field(default_factory=dict)  # for each dimension
     names: dict[tuple[int, int], str] = field(default_factory=dict)
     # (dimension, tag) -> entities in the file.
@@ -58,15 +56,17 @@ class MeshArrays:
     warnings: list[str] = field(default_factory=list)
 
     def without_rows(self) -> "MeshArrays":
-        """Return the same arrays with no rows, which is what the other ranks contribute."""
+        """Return the same arrays with no rows, as a rank has them that has read nothing."""
         layers = {
             dim: [Tagged(rows[:0], tags[:0]) for rows, tags in each] for dim, each in self.layers.items()
         }
-        return replace(self, points=self.points[:0], cells=self.cells[:0], layers=layers)
+        return replace(
+            self, points=self.points[:0], cells=self.cells[:0], max_cells_per_facet=0, layers=layers
+        )
 
 
 def to_mesh_arrays(content: MeshFile, wanted: Sequence[str]) -> MeshArrays:
-    """Check a mesh, and keep each cell once and only the nodes that cells use, both in the file's order.
+    """Check a mesh, and keep each cell once and only the nodes that cells use, both in the file's order. Collective.
 
     Args:
         content: What the file holds.
@@ -77,17 +77,19 @@ def to_mesh_arrays(content: MeshFile, wanted: Sequence[str]) -> MeshArrays:
             f"there is no array of tags named {unknown[0]!r}; there are {list(content.tag_arrays)}"
         )
     shape, cells = _cells(content)
-    dim, corners = SHAPES[shape]
+    comm, (dim, corners) = content.comm, SHAPES[shape]
     renumber, points = _nodes_in_use(content, cells)
-    cells = renumber[cells]
+    cells = content.nodes.fetch(renumber, cells)
     degree, cells, points = in_dolfinx_order(
-        shape, cells[first_rows(entity_numbers(cells[:, :corners]))], points
+        comm, shape, cells[Entities(comm, cells[:, :corners]).is_first], points
     )
-    matters = np.abs(points).max(axis=0) > FLATNESS * np.ptp(points, axis=0).max()
+    lower, upper = bounds(comm, points)
+    matters = np.maximum(-lower, upper) > FLATNESS * (upper - lower).max()
     points = points[:, : max([dim, *(np.flatnonzero(matters) + 1)])]
-    require_conforming(shape, degree, cells, points)
-    if (max_cells_per_facet := cells_at_a_facet(shape, cells)) > 2 and points.shape[1] == dim:
-        raise InputError(f"cells overlap: {max_cells_per_facet} of them share one facet")
+    require_conforming(comm, shape, degree, cells, points)
+    max_cells_per_facet = cells_at_a_facet(comm, shape, cells)
+    if (most := comm.allreduce(max_cells_per_facet, MPI.MAX)) > 2 and points.shape[1] == dim:
+        raise InputError(f"cells overlap: {most} of them share one facet")
 
     arrays = MeshArrays(
         shape,
@@ -98,14 +100,17 @@ def to_mesh_arrays(content: MeshFile, wanted: Sequence[str]) -> MeshArrays:
         names=dict(content.names),
         warnings=content.warnings,
     )
-    facets = entities(shape, cells, dim - 1)
-    for entity_dim, width in ((dim, corners), (dim - 1, facets.shape[1])):
+
+    def renumbered(nodes: Indices) -> Indices:
+        return np.where(nodes >= 0, content.nodes.fetch(renumber, nodes.clip(min=0)), -1)
+
+    for entity_dim, width in ((dim, corners), (dim - 1, entities(shape, cells[:0], dim - 1).shape[1])):
         blocks = [block for block in _chosen(content, entity_dim, wanted) if block.corners.shape[1] == width]
-        pieces = [Tagged(renumber[block.corners], block.tags.astype(np.int64)) for block in blocks]
-        if entity_dim < dim:
+        pieces = [Tagged(renumbered(block.corners), block.tags.astype(np.int64)) for block in blocks]
+        if entity_dim < dim and content.node_sets:
             taken = {int(tag) for block in blocks for tag in np.unique(block.tags)}
-            pieces += _node_sets(content, renumber, arrays, facets, taken)
-        _add_layers(arrays, entity_dim, pieces)
+            pieces += _node_sets(content, renumber, arrays, taken)
+        _add_layers(comm, arrays, entity_dim, pieces)
     return arrays
 
 
@@ -124,27 +129,31 @@ def _cells(content: MeshFile) -> tuple[str, Indices]:
 
 
 def _nodes_in_use(content: MeshFile, cells: Indices) -> tuple[Indices, Array]:
-    """Return the new row of each node, and the points in those rows. Unused nodes, and the index -1, get -1.
+    """Return the new row of each node, or -1 for one that is not used, and the points in those rows.
 
-    Where every cell has its own nodes, as in the output of a discontinuous field, those that coincide are joined.
+    Where every cell has its own nodes, as in the output of a discontinuous field, rank 0 joins those that coincide.
     """
-    used = np.flatnonzero(np.bincount(cells.ravel()))
-    points = content.points[used]
-    renumber = np.full(len(content.points) + 1, -1)
-    if len(used) == cells.size:
-        kept, renumber[used] = np.unique(first_at_each_place(points, used), return_inverse=True)
-        return renumber, points[kept]
+    comm, used = content.comm, np.flatnonzero(content.nodes.marks(cells))
+    points, rows, renumber = content.points[used], Slabs(comm, len(used)), np.full(len(content.points), -1)
+    if rows.total == comm.allreduce(cells.size):
+        route = Route(comm, np.zeros_like(used))
+        whole = route.send(points)
+        firsts = numbers = np.arange(len(whole))
+        if comm.rank == 0:
+            firsts = first_at_each_place(whole, numbers)
+        renumber[used] = route.reply(np.unique(firsts, return_inverse=True)[1])
+        return renumber, points[route.reply(firsts == numbers)]
     # Nodes coincide if they round to one point of a fine grid. The signs keep the columns apart when they are sorted.
-    grid = np.rint((points - points.min(axis=0)) / (np.ptp(points, axis=0).max() or 1.0) * 2**31).astype(
-        np.int64
-    )
+    lower, upper = bounds(comm, points)
+    grid = np.rint((points - lower) / ((upper - lower).max() or 1.0) * 2**31).astype(np.int64)
+    grid = meeting_of(comm, grid).send(grid)
     places = entity_numbers(np.column_stack([grid[:, 0], -1 - grid[:, 1]]))
     places = entity_numbers(np.column_stack([places, -1 - grid[:, 2]]))
-    if twins := len(used) - places.max() - 1:
+    if twins := comm.allreduce(len(places) - places.max(initial=-1) - 1):
         content.warnings.append(
             f"{twins} nodes lie on others, so the mesh is cut there. If that is not meant, merge them"
         )
-    renumber[used] = np.arange(len(used))
+    renumber[used] = rows.numbers
     return renumber, points
 
 
@@ -168,13 +177,13 @@ def _chosen(content: MeshFile, dim: int, wanted: Sequence[str]) -> list[EntityBl
     return []
 
 
-def _node_sets(
-    content: MeshFile, renumber: Indices, arrays: MeshArrays, facets: Indices, taken: set[int]
-) -> list[Tagged]:
-    """Return each node set that is a piece of the boundary, or else of an inner surface, as a group of facets."""
-    if not content.node_sets:
-        return []
+def _node_sets(content: MeshFile, renumber: Indices, arrays: MeshArrays, taken: set[int]) -> list[Tagged]:
+    """Return each node set that is a piece of the boundary, or else of an inner surface, as a group of facets.
+
+    Only formats that one rank reads have node sets.
+    """
     dim, corners = SHAPES[arrays.shape]
+    facets = entities(arrays.shape, arrays.cells, dim - 1)
     numbers, groups = entity_numbers(facets), []
     facets, is_outer = facets[first_rows(numbers)], np.bincount(numbers) == 1
     for tag, name, nodes in content.node_sets:
@@ -193,21 +202,22 @@ def _node_sets(
     return groups
 
 
-def _add_layers(arrays: MeshArrays, dim: int, pieces: list[Tagged]) -> None:
+def _add_layers(comm: MPI.Comm, arrays: MeshArrays, dim: int, pieces: list[Tagged]) -> None:
     """Add the tags in layers: the lowest of each entity, then the second of those that have two, and so on."""
     layers = arrays.layers[dim] = []
     if not pieces:
         return
     vertices, tags = (np.concatenate(each) for each in zip(*pieces, strict=True))
-    if (tags >= 2**31).any():
-        raise InputError(f"the tag {tags.max()} is too large")
+    if (largest := comm.allreduce(tags.max(initial=0), MPI.MAX)) >= 2**31:
+        raise InputError(f"the tag {largest} is too large")
+    vertices, tags = map(meeting_of(comm, vertices).send, (vertices, tags))
     numbers, left = entity_numbers(vertices), np.flatnonzero(tags >= 0)
     left = left[np.unique(numbers[left] << 31 | tags[left], return_index=True)[1]]
-    arrays.counts.update(
-        {(dim, int(tag)): int(n) for tag, n in zip(*np.unique_counts(tags[left]), strict=True)}
-    )
+    found = zip(*np.unique_counts(tags[left]), strict=True)
+    counts = comm.allreduce(Counter({(dim, int(tag)): int(count) for tag, count in found}))
+    arrays.counts.update(dict(sorted(counts.items())))
     left = left[(vertices[left] >= 0).all(axis=1)]
-    while len(left):
+    while comm.allreduce(len(left)):
         is_first = np.diff(numbers[left], prepend=-1) > 0
         layers.append(Tagged(vertices[left[is_first]], tags[left[is_first]]))
         left = left[~is_first]

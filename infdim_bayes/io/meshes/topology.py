@@ -1,22 +1,25 @@
-"""Cells as rows of nodes: which are the same, the order of their nodes, and whether they fit together."""
+"""Cells as rows of nodes: which are the same, the order of their nodes, and whether they fit together.
+
+Each rank has a slab of the cells and a slab of the points, and cells know points by their global rows.
+"""
 
 from typing import Any
 
 import basix
 import basix.ufl
 import numpy as np
+from mpi4py import MPI
 from scipy.optimize import linear_sum_assignment
 
 from infdim_bayes.errors import InputError
-from infdim_bayes.io.meshes.mesh_file import SHAPES, Indices, entity_numbers
+from infdim_bayes.io.meshes.matching import Entities
+from infdim_bayes.io.meshes.mesh_file import SHAPES, Indices
 from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.collectives import all_ranks, collective_errors, own_share
+from infdim_bayes.runtime.exchange.routes import Route
+from infdim_bayes.runtime.exchange.slabs import Slabs
 
 SERENDIPITY = {("quadrilateral", 8), ("hexahedron", 20)}
-
-
-def first_rows(numbers: Indices) -> Indices:
-    """Return the row in which each of the `entity_numbers` first appears."""
-    return np.flatnonzero(np.diff(np.maximum.accumulate(numbers), prepend=-1))
 
 
 def geometry_element(shape: str, degree: int) -> Any:
@@ -33,7 +36,7 @@ def _nodes_at(cells: Indices, local: list[list[int]]) -> Indices:
     return cells[:, local].reshape(-1, len(local[0]))
 
 
-def in_dolfinx_order(shape: str, cells: Indices, points: Array) -> tuple[int, Indices, Array]:
+def in_dolfinx_order(comm: MPI.Comm, shape: str, cells: Indices, points: Array) -> tuple[int, Indices, Array]:
     """Return the degree, the cells and the points, with the nodes added that serendipity cells lack.
 
     Every format has its own order of the higher nodes, and some have had several. So the order is found from where
@@ -50,13 +53,15 @@ def in_dolfinx_order(shape: str, cells: Indices, points: Array) -> tuple[int, In
     if width > corners:
         places = geometry_element(shape, degree or 2).basix_element.points[corners:width]
         weights = geometry_element(shape, 1).basix_element.tabulate(0, places)[0, :, :, 0]
-        sample = points[cells[:: max(len(cells) // 200, 1)]]
+        rows = Slabs(comm, len(cells))
+        sample = Slabs(comm, len(points)).fetch(points, cells[rows.numbers % max(rows.total // 200, 1) == 0])
+        sample = np.concatenate(comm.allgather(sample))
         sample = sample - sample[:, :1]
         sample /= np.maximum(np.abs(sample).max(axis=(1, 2), keepdims=True), np.finfo(float).tiny)
         gaps = (weights @ sample[:, order])[:, :, None] - sample[:, None, corners:]
         order += (corners + linear_sum_assignment(np.sum(gaps**2, axis=(0, 3)))[1]).tolist()
     cells = cells[:, order]
-    return (degree, cells, points) if degree else (2, *_completed(shape, cells, points))
+    return (degree, cells, points) if degree else (2, *_completed(comm, shape, cells, points))
 
 
 def _corner_order(shape: str) -> list[int]:
@@ -65,7 +70,7 @@ def _corner_order(shape: str) -> list[int]:
     return [0, 1, 3, 2, 4, 5, 7, 6][:corners] if is_tensor else list(range(corners))
 
 
-def _completed(shape: str, cells: Indices, points: Array) -> tuple[Indices, Array]:
+def _completed(comm: MPI.Comm, shape: str, cells: Indices, points: Array) -> tuple[Indices, Array]:
     """Add the middle of each face and of the cell, where the serendipity map has them."""
     topology, corners = basix.topology(basix.CellType[shape]), SHAPES[shape][1]
     for dim in range(2, len(topology)):
@@ -74,30 +79,42 @@ def _completed(shape: str, cells: Indices, points: Array) -> tuple[Indices, Arra
             for each in topology[dim]
         ]
         vertices, middles = entities(shape, cells, dim), _nodes_at(cells, edges)
-        numbers = entity_numbers(vertices)
-        vertices, middles = vertices[first_rows(numbers)], middles[first_rows(numbers)]
-        centres = dim * points[middles].mean(axis=1) - (dim - 1) * points[vertices].mean(axis=1)
-        cells = np.hstack([cells, len(points) + numbers.reshape(len(cells), -1)])
-        points = np.vstack([points, centres])
+        found, old = Entities(comm, vertices), Slabs(comm, len(points))
+        means = [old.fetch(points, nodes[found.is_first]).mean(axis=1) for nodes in (middles, vertices)]
+        new, numbers = Slabs(comm, len(means[0])), np.zeros(len(vertices), np.int64)
+        numbers[found.is_first] = old.total + new.numbers
+        cells = np.hstack([cells, found.of_first(numbers).reshape(-1, len(edges))])
+        points = _appended(old, points, new, dim * means[0] - (dim - 1) * means[1])
     return cells, points
 
 
-def require_conforming(shape: str, degree: int, cells: Indices, points: Array) -> None:
+def _appended(old: Slabs, points: Array, new: Slabs, more: Array) -> Array:
+    """Return this rank's slab of the table that has all the `points`, and then all the `more`."""
+    own = own_share(old.comm, old.total + new.total)
+    owners = Slabs(old.comm, own.stop - own.start).owners
+    routes = Route(old.comm, owners(old.numbers)), Route(old.comm, owners(old.total + new.numbers))
+    return np.vstack([routes[0].send(points), routes[1].send(more)])
+
+
+def require_conforming(comm: MPI.Comm, shape: str, degree: int, cells: Indices, points: Array) -> None:
     """Refuse cells unless each node lies on one vertex, edge, face or cell: DOLFINx would corrupt memory."""
-    if (np.diff(np.sort(cells)) == 0).any():
+    if not all_ranks(comm, np.diff(np.sort(cells)).all()):
         raise InputError("a cell is degenerate: it has the same node twice")
-    expected, agree = 0, True
-    for dim, inner in enumerate(geometry_element(shape, degree).basix_element.entity_dofs):
-        if inner[0]:
-            numbers = entity_numbers(entities(shape, cells, dim))
-            nodes, first = np.sort(_nodes_at(cells, inner)), first_rows(numbers)
-            agree &= np.array_equal(nodes, nodes[first[numbers]])
-            expected += nodes[first].size
-    if not agree or expected != len(points):
-        raise InputError(
-            "the mesh is not conforming: neighbouring cells disagree on their higher-order nodes"
-        )
-    _require_regular(shape, degree, cells, points)
+    slabs = Slabs(comm, len(points))
+    if degree > 1:
+        expected, agree = 0, True
+        for dim, inner in enumerate(geometry_element(shape, degree).basix_element.entity_dofs):
+            if inner[0]:
+                found, nodes = Entities(comm, entities(shape, cells, dim)), np.sort(_nodes_at(cells, inner))
+                agree &= np.array_equal(nodes, found.of_first(nodes))
+                expected += nodes[found.is_first].size
+        if not all_ranks(comm, agree) or comm.allreduce(expected) != slabs.total:
+            raise InputError(
+                "the mesh is not conforming: neighbouring cells disagree on their higher-order nodes"
+            )
+    points, cells = slabs.distinct_rows(points, cells)
+    with collective_errors(comm):
+        _require_regular(shape, degree, cells, points)
 
 
 def _require_regular(shape: str, degree: int, cells: Indices, points: Array) -> None:
@@ -131,6 +148,6 @@ def _is_singular(shape: str, degree: int, nodes: Array) -> Any:
     return (size <= rounding) | (least < -(rounding + 1e-4 * size) * size)  # a straight angle may be rounded
 
 
-def cells_at_a_facet(shape: str, cells: Indices) -> int:
-    """Return the greatest number of cells that share one facet."""
-    return int(np.bincount(entity_numbers(entities(shape, cells, SHAPES[shape][0] - 1))).max())
+def cells_at_a_facet(comm: MPI.Comm, shape: str, cells: Indices) -> int:
+    """Return the greatest number of cells that share a facet of one of this rank's, which is 0 if it has none."""
+    return int(Entities(comm, entities(shape, cells, SHAPES[shape][0] - 1)).appearances().max(initial=0))

@@ -17,7 +17,10 @@ from infdim_bayes.runtime.checks import Array
 PIXELS = 300
 """The cells along each axis of the grid by which patches are thinned: a little under a panel's pixels."""
 MAX_PATCHES = 20_000
-"""A rank with more patches thins out those smaller than a pixel. By judgement, it balances detail against time."""
+"""If all ranks together have more patches, each thins out those smaller than a pixel.
+
+By judgement, it balances detail against time.
+"""
 
 type Cut = tuple[str, float | None]
 """A plane: the coordinate that is constant on it, and its value. None is halfway."""
@@ -66,7 +69,9 @@ def patches(block: Block, space: FieldSpace, cuts: list[Cut]) -> list[Patches]:
 
     def gathered(corners: Array, axes: str, remark: str = "") -> list[Patches]:
         lower, upper = box[:, ["xyz".index(axis) for axis in axes]]
-        if not (found := mesh.comm.gather(_thinned(corners, lower, upper))):
+        if mesh.comm.allreduce(len(corners)) > MAX_PATCHES and len(axes) > 1:
+            corners = _thinned(corners, lower, upper)
+        if not (found := mesh.comm.gather(corners)):
             return []
         points, values = np.split(np.concatenate(found), [len(axes)], axis=2)
         return [
@@ -110,8 +115,6 @@ def _height(box: Array, axis: str, height: float | None) -> float:
 
 def _thinned(corners: Array, lower: Array, upper: Array) -> Array:
     """Keep one of the small patches in each pixel, and enlarge it so that it covers the pixel."""
-    if len(corners) <= MAX_PATCHES or len(lower) == 1:
-        return corners
     pixel, places = np.maximum(upper - lower, 1e-300) / PIXELS, corners[..., : len(lower)]
     centres, sizes = places.mean(axis=1), (np.ptp(places, axis=1) / pixel).max(axis=1)
     small = np.flatnonzero(sizes < 1)

@@ -1,6 +1,7 @@
 """The HDF5 file of a result. docs/formats.md has its layout.
 
-Rank 0 writes it, taking one piece of one rank's rows at a time. Each rank reads its own rows, by their labels.
+Rank 0 writes what all ranks hold. Each rank writes its own rows of the rest, and reads a slab of them, which the ranks
+then exchange by their labels.
 """
 
 import io
@@ -20,6 +21,7 @@ from mpi4py import MPI
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.field_space import FieldSpace
+from infdim_bayes.fem.geometry.crs import restore_crs, stored_crs
 from infdim_bayes.fem.geometry.interpolation import value_size
 from infdim_bayes.fem.geometry.seams import is_periodic
 from infdim_bayes.fem.periodic.joining import joined_mesh, vertices_of_cells
@@ -31,18 +33,18 @@ from infdim_bayes.io.meshes.read import distribute_mesh
 from infdim_bayes.io.meshes.to_dolfinx import MeshArrays
 from infdim_bayes.io.meshes.topology import cells_at_a_facet
 from infdim_bayes.io.presentation import by_part
+from infdim_bayes.io.results import datasets
 from infdim_bayes.io.results.format_1 import upgrade
-from infdim_bayes.linalg.blocks import SLICE_WIDTH, Block, Space, slices
+from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.linalg.spaces import ArraySpace
-from infdim_bayes.runtime.collectives import collective_errors, on_root
+from infdim_bayes.runtime.collectives import collective_errors, on_root, own_share
+from infdim_bayes.runtime.exchange.slabs import Slabs
 
 FORMAT = 2
 """The format that is written. It names the result's `kind`, so that no release takes a later kind for another."""
 RESULT = "result.h5"
 OWNER = "infdim_bayes_result"
 """The attribute that shows a file to be a result. Its value is the format."""
-CHUNK = 2**16
-"""The numbers in one of HDF5's chunks, which has one checksum. At 512 kB, a chunk fits in HDF5's default cache."""
 ONE_AXIS = ("labels", *STATISTICS, "whitened", "gaussian_variance")
 """The vectors that are stored with one axis, and not as a table of one column."""
 
@@ -62,90 +64,72 @@ def to_json(value: Any) -> str:
 
 def write(path: Path, comm: MPI.Comm, record: Record, about: dict[str, Any]) -> None:
     """Write a record, with the entries of `about` as the file's attributes. Collective."""
+    outlines, tables = {}, {}
+    for index, (name, vectors) in enumerate(by_part(record.vectors).items()):
+        space = next(iter(vectors.values())).space
+        outlines[f"parts/{index}"] = {"name": name} | outline(space)
+        for key, rows in (_tables_of(space) | {key: block.array for key, block in vectors.items()}).items():
+            # The first ranks hold one copy of the space.
+            tables[f"parts/{index}/{key}"] = rows if comm.rank < space.comm.size else rows[:0]
+    slabs = {name: Slabs(comm, len(rows)) for name, rows in tables.items()}
+    sums = {
+        name: comm.allreduce(datasets.checksum(rows, slabs[name].own.start)) for name, rows in tables.items()
+    }
+
+    def begin() -> dict[str, int]:
+        with _new_file(path) as file:
+            file.attrs[OWNER] = FORMAT
+            for name, value in (about | {"numbers": record.numbers}).items():
+                file.attrs[name] = np.bytes_(to_json(value))
+            for name, array in record.arrays.items():
+                file.create_dataset(f"arrays/{name}", data=array, fletcher32=bool(array.size and array.ndim))
+            for name, value in outlines.items():
+                file.create_group(name).attrs["about"] = np.bytes_(to_json(value))
+            offsets = {}
+            for name, rows in tables.items():
+                shape = (slabs[name].total, rows.shape[1])[: 1 if name.split("/")[2] in ONE_AXIS else 2]
+                offsets[name] = datasets.reserve(file, name, shape, rows.dtype, sums[name])
+        return offsets
+
+    offsets = on_root(comm, begin)
+    with collective_errors(comm):
+        for name, rows in tables.items():
+            if rows.size:
+                if not path.exists():
+                    raise InputError("not all ranks see the folder; save on a shared file system")
+                datasets.write_slab(path, offsets[name], slabs[name].own.start, rows)
+
+
+def _tables_of(space: Space) -> dict[str, np.ndarray]:
+    """Return this rank's rows of the labels of a part and, for a field, of its coordinates and mesh. Collective."""
+    tables: dict[str, np.ndarray] = {"labels": space.labels[:, None]}
+    if isinstance(space, FieldSpace):
+        geometry, size = space.mesh.geometry, value_size(space.functions)
+        nodes = geometry.index_map()
+        cells = space.mesh.topology.index_map(space.mesh.topology.dim).size_local
+        corners = geometry.dofmaps[0][:cells]
+        tables["coordinates"] = space.owned_nodes().repeat(size, axis=0)
+        tables["mesh/points"] = geometry.x[: nodes.size_local, : geometry.dim]
+        tables["mesh/cells"] = nodes.local_to_global(corners.ravel()).reshape(corners.shape)
+        if is_periodic(space.mesh):
+            tables["mesh/vertices"] = vertices_of_cells(space.mesh)
+    return tables
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[Any]:
+    """Give a new HDF5 file, which is closed and on the disk once the body has ended."""
     import h5py
 
-    writer = _Writer(comm)
-
-    def begin() -> None:
-        file = writer.file = h5py.File(writer.open(path), "w", libver=("v110", "v110"))
-        file.attrs[OWNER] = FORMAT
-        for name, value in (about | {"numbers": record.numbers}).items():
-            file.attrs[name] = np.bytes_(to_json(value))
-        for name, array in record.arrays.items():
-            file.create_dataset(f"arrays/{name}", data=array, fletcher32=bool(array.size and array.ndim))
-
-    try:
-        on_root(comm, begin)
-        for index, (name, vectors) in enumerate(by_part(record.vectors).items()):
-            writer.part(f"parts/{index}", name, vectors)
-        on_root(comm, writer.finish)
-    finally:
-        writer.abandon()
-
-
-class _Writer:
-    """The file while it is written. Only rank 0 has it open."""
-
-    file: Any = None
-    _stream: Any = None
-
-    def __init__(self, comm: MPI.Comm) -> None:
-        self._comm = comm
-
-    def open(self, path: Path) -> Any:
-        self._stream = _DeferredErrorFile(path, "w+")
-        return self._stream
-
-    def finish(self) -> None:
-        self.file.close()
-        self._stream.finish()
-
-    def abandon(self) -> None:
-        """Close whatever is still open, without raising over the error that led here."""
-        for each in (self.file, self._stream):
-            if each is not None:
-                with suppress(OSError):
-                    each.close()
-
-    def part(self, group: str, name: str, vectors: dict[str, Block]) -> None:
-        """Write the vectors of one part of the parameter, with their labels and their mesh. Collective."""
-        space = next(iter(vectors.values())).space
-        about = {"name": name} | outline(space)
-        tables: dict[str, np.ndarray] = {"labels": space.labels[:, None]}
-        if isinstance(space, FieldSpace):
-            geometry, size = space.mesh.geometry, value_size(space.functions)
-            nodes = geometry.index_map()
-            cells = space.mesh.topology.index_map(space.mesh.topology.dim).size_local
-            corners = geometry.dofmaps[0][:cells]
-            tables["coordinates"] = space.owned_nodes().repeat(size, axis=0)
-            tables["mesh/points"] = geometry.x[: nodes.size_local, : geometry.dim]
-            tables["mesh/cells"] = nodes.local_to_global(corners.ravel()).reshape(corners.shape)
-            if is_periodic(space.mesh):
-                tables["mesh/vertices"] = vertices_of_cells(space.mesh)
-        on_root(
-            self._comm, lambda: self.file.create_group(group).attrs.create("about", np.bytes_(to_json(about)))
-        )
-        for key, rows in (tables | {key: block.array for key, block in vectors.items()}).items():
-            self._rows(f"{group}/{key}", rows, space.comm.size, key in ONE_AXIS)
-
-    def _rows(self, name: str, mine: np.ndarray, ranks: int, has_one_axis: bool) -> None:
-        """Write a dataset with the rows of the first `ranks`, which hold one copy of the space. Collective."""
-        comm, width = self._comm, mine.shape[1]
-        starts = np.cumsum([0, *comm.allgather(len(mine))[:ranks]]).tolist()
-        length, axes = starts[-1], 1 if has_one_axis else 2
-        columns = max(min(width, max(SLICE_WIDTH, CHUNK // length)), 1)
-        with collective_errors(comm):
-            if comm.rank == 0:
-                chunks = (min(length, CHUNK // columns), columns)
-                options = {"chunks": chunks[:axes], "fletcher32": True} if width else {}
-                dataset = self.file.create_dataset(name, (length, width)[:axes], mine.dtype, **options)
-        for rank in range(ranks):
-            for part in slices(width, columns):
-                pieces = comm.gather(mine[:, part] if comm.rank == rank else None)
-                with collective_errors(comm):
-                    if pieces and len(piece := pieces[rank]):
-                        place = (slice(starts[rank], starts[rank + 1]), part)
-                        dataset[place[:axes]] = piece[:, 0] if has_one_axis else piece
+    with _DeferredErrorFile(path, "w+") as stream:
+        file = h5py.File(stream, "w", libver=("v110", "v110"))
+        try:
+            yield file
+            file.close()
+        finally:
+            with suppress(OSError):  # which would hide the error that led here
+                file.close()
+        stream.finish()
 
 
 class _DeferredErrorFile(io.FileIO):
@@ -193,7 +177,7 @@ def outline(space: Any) -> dict[str, Any]:
         "degree": element.degree,
         "variant": element.basix_element.lagrange_variant.name,
         "discontinuous": bool(element.discontinuous),
-    }
+    } | ({"crs": text} if (text := stored_crs(space.mesh)) else {})
 
 
 class Reader:
@@ -263,20 +247,20 @@ class Reader:
         about, group = self.outlines[name], self._groups[name]
         if "cell" not in about:
             return ArraySpace(tuple(about["shape"]))
-        with self._reading():
-            points, cells = (
-                group[f"mesh/{key}"][: None if comm.rank == 0 else 0] for key in ("points", "cells")
-            )
-        cell = about["cell"]
-        mesh, _ = distribute_mesh(
-            comm,
-            lambda: MeshArrays(cell, about["geometry_degree"], points, cells, cells_at_a_facet(cell, cells)),
+        cell, (points, cells) = (
+            about["cell"],
+            (self._slab(group, f"mesh/{key}", comm) for key in ("points", "cells")),
         )
+        arrays = MeshArrays(
+            cell, about["geometry_degree"], points, cells, cells_at_a_facet(comm, cell, cells)
+        )
+        mesh = distribute_mesh(comm, arrays)
         if "mesh/vertices" in group:
             owned = mesh.topology.original_cell_index[: mesh.topology.index_map(mesh.topology.dim).size_local]
-            with self._reading():
-                vertices = group["mesh/vertices"][...][owned]
-            mesh = joined_mesh(mesh, vertices)
+            mesh = joined_mesh(
+                mesh, Slabs(comm, len(cells)).fetch(self._slab(group, "mesh/vertices", comm), owned)
+            )
+        restore_crs(mesh, about.get("crs"))
         variant, shape = basix.LagrangeVariant[about["variant"]], tuple(about["shape"]) or None
         element = basix.ufl.element(
             "Lagrange", cell, about["degree"], variant, discontinuous=about["discontinuous"], shape=shape
@@ -285,18 +269,26 @@ class Reader:
 
     def vectors(self, name: str, space: Space) -> dict[str, Block]:
         """Return the vectors of a part, in a space that has the part's `outline`."""
-        group = self._groups[name]
+        group, comm = self._groups[name], space.comm
         with self._reading():
-            labels = group["labels"]
-            rows = OwnRows(space.labels, ((run, labels[run]) for run in slices(len(labels), CHUNK)))
-            if rows.missing:
-                raise InputError(f"{self.path} does not hold the unknowns of {space}")
-            names = sorted(group.keys() - {"labels", "coordinates", "mesh"})
-            return {key: Block(space, _read_own(group[key], rows)) for key in names}
+            names, size = sorted(group.keys() - {"labels", "coordinates", "mesh"}), len(group["labels"])
+        own = Slabs(comm, space.local_size).own
+        if (
+            size != space.size
+            or (rows := OwnRows(space, self._slab(group, "labels", comm, own)[:, 0])).missing
+        ):
+            raise InputError(f"{self.path} does not hold the unknowns of {space}")
+        return {key: Block(space, rows.arranged(self._slab(group, key, comm, own))) for key in names}
 
-
-def _read_own(dataset: Any, rows: OwnRows[slice]) -> np.ndarray:
-    """Return this rank's rows of a dataset with one axis or two."""
-    if dataset.ndim == 1:
-        return rows.read(1, lambda run, _: dataset[run][:, None])
-    return rows.read(dataset.shape[1], lambda run, columns: dataset[run, columns])
+    def _slab(self, group: Any, key: str, comm: MPI.Comm, own: slice | None = None) -> np.ndarray:
+        """Return the `own` rows of a dataset that the ranks of `comm` read together; by default, an equal share."""
+        with self._reading():
+            dataset = group[key]
+            own = own or own_share(comm, len(dataset))
+            rows, stored = datasets.read_slab(dataset, own), dataset.attrs.get(datasets.CHECKSUM)
+            ours = 0 if stored is None else datasets.checksum(rows, own.start)
+        total = comm.allreduce(ours) % 2**64
+        with self._reading():
+            if stored is not None and total != int(stored):
+                raise ValueError(f"the checksum of {dataset.name} is wrong")
+        return rows

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infdim_bayes.errors import InputError
+from infdim_bayes.io.meshes.matching import entity_numbers
 from infdim_bayes.io.meshes.mesh_file import (
     EDGES,
     EntityBlock,
     Indices,
     MeshFile,
     NodeSet,
-    entity_numbers,
     require_within_limit,
     shape_named,
     sides,

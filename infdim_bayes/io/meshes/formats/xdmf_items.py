@@ -3,22 +3,27 @@
 import math
 import re
 import xml.etree.ElementTree as ET
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import NDArray
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.io.files import reading
 from infdim_bayes.io.meshes.mesh_file import MAX_BYTES
+from infdim_bayes.runtime.collectives import own_share
 
 type Values = NDArray[np.number]
 type Slab = tuple[slice, ...]
 
 MAX_DEPTH = 40
 """Elements that lie deeper than this, with inclusions and references counted, refer to themselves."""
+_HDF5 = ("HDF", "HDF5", "H5")
 _NUMBER_TYPES = {
     "float": "f",
     "int": "i",
@@ -121,10 +126,68 @@ def item_type(item: XmlElement) -> str:
     return item.get("ItemType", "Type", default="Uniform").lower()
 
 
+@dataclass(frozen=True)
+class ItemArray:
+    """The array of a data item, from which `read` takes a range of the numbers, in the order of the rows."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], Values]
+
+    @staticmethod
+    def holding(array: Values) -> "ItemArray":
+        return ItemArray(array.shape, array.ravel().__getitem__)
+
+    @staticmethod
+    def of(item: XmlElement) -> "ItemArray":
+        """Return an item's array. Of a dataset of HDF5, nothing is read until it is asked for."""
+        if not is_dataset(item):
+            return ItemArray.holding(values(item))
+        with _dataset(item) as dataset:
+            axes = [range(length) for length in dataset.shape]
+        for axis, selected in enumerate(_selection(item)):
+            axes[axis] = axes[axis][selected]
+        stored = tuple(map(len, axes))
+        long = next((axis for axis, length in enumerate(stored) if length > 1), 0)
+        width = math.prod(stored[long + 1 :]) or 1
+
+        def read(part: slice) -> Values:
+            first, last = part.start // width, -(-part.stop // width)
+            chosen = (each[first:last] if axis == long else each for axis, each in enumerate(axes))
+            with _dataset(item) as dataset:
+                rows = _read(item, dataset, tuple(slice(each.start, each.stop, each.step) for each in chosen))
+            return rows.ravel()[part.start - first * width : part.stop - first * width]
+
+        return ItemArray(_shaped(np.broadcast_to(0, stored), _stated_shape(item)).shape, read)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def own_rows(self, comm: MPI.Comm, width: int) -> Values:
+        """Return this rank's slab of the array, as a table with so many columns."""
+        own = own_share(comm, len(np.broadcast_to(0, self.size).reshape(-1, width)))
+        return self.read(slice(width * own.start, width * own.stop)).reshape(-1, width)
+
+
+def is_dataset(item: XmlElement) -> bool:
+    """Return whether a data item names a dataset of HDF5, with or without a hyperslab after that name."""
+    return item_type(item) == "uniform" and item.get("Format").upper() in _HDF5
+
+
+def dataset_address(item: XmlElement) -> tuple[Path, str]:
+    """Return the file of an item in HDF5, and the path of its dataset there."""
+    name, _, path = item.text.partition("|")[0].rpartition(":")
+    return _heavy_file(item, name), path.strip()
+
+
+def _stated_shape(item: XmlElement) -> list[int]:
+    return [int(length) for length in item.get("Dimensions").split()]
+
+
 def values(item: XmlElement, slab: Slab = ()) -> Values:
     """Return the array of a data item, or a hyperslab of it."""
     kind, parts = item_type(item), list(item.children("DataItem"))
-    shape = [int(length) for length in item.get("Dimensions").split()]
+    shape = _stated_shape(item)
     if kind == "hyperslab":
         array = values(parts[1], _slab(values(parts[0])))
     elif kind in ("coordinates", "coordinate"):
@@ -134,7 +197,7 @@ def values(item: XmlElement, slab: Slab = ()) -> Values:
         array = _join(item.get("Function") or item.text, parts)
     elif kind != "uniform":
         raise InputError(f"data items of the type {kind[:40]!r} are not supported")
-    elif (storage := item.get("Format", default="XML").upper()) in ("HDF", "HDF5", "H5"):
+    elif (storage := item.get("Format", default="XML").upper()) in _HDF5:
         return _from_hdf5(item, shape, slab)
     elif storage == "BINARY":
         array = _from_binary(item, shape)
@@ -195,21 +258,36 @@ def _from_binary(item: XmlElement, shape: list[int]) -> Values:
     return np.fromfile(file, dtype, math.prod(shape), offset=int(item.get("Seek", default="0")))
 
 
+def _selection(item: XmlElement) -> Slab:
+    """Return the hyperslab that XDMF 3 may append to `file:dataset`, as `|starts:strides:counts:dimensions`."""
+    selection = item.text.partition("|")[2]
+    return _slab(np.array([part.split() for part in selection.split(":")[:3]], np.int64)) if selection else ()
+
+
 def _from_hdf5(item: XmlElement, shape: list[int], slab: Slab) -> Values:
-    """Read `file:dataset`. XDMF 3 may append a hyperslab, as `|starts:strides:counts:dimensions`."""
+    own = _selection(item)
+    with _dataset(item) as dataset:
+        if not own and list(dataset.shape) == shape:  # only the hyperslab need be read
+            own, slab, shape = slab, (), []
+        array = _read(item, dataset, own)
+    return _shaped(array, shape)[slab]
+
+
+@contextmanager
+def _dataset(item: XmlElement) -> Iterator[Any]:
+    """Give the open dataset of an item in HDF5."""
     import h5py
 
-    address, _, selection = item.text.partition("|")
-    name, _, path = address.rpartition(":")
-    file = _heavy_file(item, name)
-    own = _slab(np.array([part.split() for part in selection.split(":")[:3]], np.int64)) if selection else ()
+    file, path = dataset_address(item)
     try:
         with h5py.File(file, "r", locking=False) as store:
-            dataset = store[path.strip()]
-            if not own and list(dataset.shape) == shape:  # only the hyperslab need be read
-                own, slab, shape = slab, (), []
-            _require_small(address, np.broadcast_to(0, dataset.shape)[own].size * dataset.dtype.itemsize)
-            array = dataset[own]
+            yield store[path]
     except (OSError, KeyError) as error:
+        name = item.text.partition("|")[0].rpartition(":")[0]
         raise InputError(f"{name} is damaged or truncated, or belongs to another mesh: {error}") from None
-    return _shaped(array, shape)[slab]
+
+
+def _read(item: XmlElement, dataset: Any, slab: Slab) -> Values:
+    size = np.broadcast_to(0, dataset.shape)[slab].size * dataset.dtype.itemsize
+    _require_small(item.text.partition("|")[0], size)
+    return dataset[slab]
