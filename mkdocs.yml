@@ -71,6 +71,7 @@ nav:
       - sources.md
       - parameters.md
       - arrays.md
+      - simulators.md
       - scattering.md
       - seismic.md
       - input-rules.md

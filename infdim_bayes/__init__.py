@@ -17,6 +17,9 @@ from infdim_bayes.core.likelihoods.noise import (
 )
 from infdim_bayes.core.models.callable import CallableModel
 from infdim_bayes.core.models.combined.model import Combined
+from infdim_bayes.core.models.external.bridge_client import UMBridgeModel
+from infdim_bayes.core.models.external.bridge_server import serve
+from infdim_bayes.core.models.external.program import ExternalModel
 from infdim_bayes.core.models.stack import Stack
 from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.core.sensors import Functionals, Points
@@ -99,6 +102,7 @@ __all__ = [
     "Draws",
     "ElasticWaves",
     "EllipticPrior",
+    "ExternalModel",
     "FarField",
     "FitCheck",
     "Functionals",
@@ -141,6 +145,7 @@ __all__ = [
     "Traces",
     "TransientPDE",
     "TransportedDraws",
+    "UMBridgeModel",
     "VariationalApproximation",
     "WeightChoice",
     "WeightPath",
@@ -179,6 +184,7 @@ __all__ = [
     "ricker",
     "sample",
     "save",
+    "serve",
     "set_crs",
     "smc",
     "tabulate",

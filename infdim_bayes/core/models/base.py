@@ -28,6 +28,10 @@ type Solved = Linearization | SolveError
 """A model at one of several parameters, or its failure there."""
 
 
+class TimedOut(SolveError):
+    """A call of a black box that was given up, and so cost far more than most failures."""
+
+
 def attempt[T, R](step: Callable[[T], R], given: T | SolveError) -> R | SolveError:
     """Return the step's result, or the failure of this step or of the one that should have `given` its input."""
     if isinstance(given, SolveError):

@@ -11,6 +11,7 @@ import scipy.sparse
 from numpy.typing import ArrayLike
 from scipy.sparse.linalg import LinearOperator
 
+from infdim_bayes.core.models.base import TimedOut
 from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.runtime.checks import Array, complex_array, real_array
 
@@ -39,7 +40,8 @@ def result_of(name: str, function: Callable[[Any], Any], argument: Any) -> np.nd
     except (subprocess.CalledProcessError, subprocess.TimeoutExpired) as error:
         printed = error.stderr or error.stdout or ""
         log = printed.decode(errors="replace") if isinstance(printed, bytes) else printed
-        raise SolveError(f"{name} failed: {error}\n{log[-2000:]}".rstrip()) from error
+        failure = TimedOut if isinstance(error, subprocess.TimeoutExpired) else SolveError
+        raise failure(f"{name} failed: {error}\n{log[-2000:]}".rstrip()) from error
     if type(result) is np.ndarray and result.dtype in (np.float64, np.complex128):
         return result.flatten()
     if (kind := np.asarray(result).dtype.kind) not in "fiuc":

@@ -16,6 +16,7 @@ from infdim_bayes.core.models.base import (
     Linearization,
     Pullback,
     Solved,
+    TimedOut,
     attempt,
 )
 from infdim_bayes.core.models.black_box.layout import WholeVectors
@@ -39,6 +40,8 @@ MAX_DIFFERENCES = 10_000
 TRIAL_DISTANCES = (0.3, 0.003, 0.3, 0.03, 1.0, 0.3, 1.0)
 """Where a model is tried after the prior's median, as multiples of draws of the prior. One that fails at random in a
 third of its runs passes with a chance of 99.98 %."""
+MAX_TIME_OUTS = 3
+"""The trials end after so many, since each takes long."""
 
 
 def finite(data: Array) -> Array:
@@ -85,6 +88,8 @@ class BlackBox(Forward):
         """Return the length of the model's result: at the prior's median, or near it if it fails there."""
         points, outcomes = [self._center], self._try([self._center])
         while (count := self._agreed_length(outcomes)) is None and len(outcomes) <= len(TRIAL_DISTANCES):
+            if sum(isinstance(each, TimedOut) for each in outcomes) >= MAX_TIME_OUTS:
+                break
             step = self.workers * self.groups.count if isinstance(outcomes[-1], SolveError) else 1
             numbers = range(len(TRIAL_DISTANCES))[len(outcomes) - 1 :][:step]
             shifts = self.whole(self.prior.fluctuations(Stream.BLACK_BOX_NOISE.key().at(0), numbers))
@@ -95,7 +100,7 @@ class BlackBox(Forward):
         lengths = Counter(len(each) for each in outcomes if not isinstance(each, SolveError))
         if not lengths:
             raise SolveError(
-                f"the model failed at the prior's median and at all {len(TRIAL_DISTANCES)} points that were tried "
+                f"the model failed at the prior's median and at all {len(outcomes) - 1} points that were tried "
                 f"around it. At the median, {outcomes[0]}"
             )
         count = max(lengths, key=lambda length: (lengths[length], length)) if count is None else count

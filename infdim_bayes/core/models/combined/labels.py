@@ -49,7 +49,7 @@ class CombinedLabels(DataLabels):
     def _columns(self) -> dict[str, np.ndarray]:  # type: ignore[override]
         table = self._inner.table()
         halves = [key for key in table if self._stride > 1 and table[key].iloc[:2].tolist() == HALVES]
-        table = table[:: self._stride].drop(columns=halves)
+        table = table[:: self._stride].drop(columns=[*halves, "unit"], errors="ignore")
         columns = {}
         if len(table.columns) and (matrix := self._outer.dependence()) is not None:
             if "name" in table:

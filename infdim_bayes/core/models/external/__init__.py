@@ -1,0 +1,1 @@
+"""Models that run outside this process: separate programs, and UM-Bridge servers."""

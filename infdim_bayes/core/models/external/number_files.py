@@ -1,0 +1,48 @@
+"""Text files that hold nothing but numbers, which are the default input and output of a separate program."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from infdim_bayes.core.models.callable import Values
+from infdim_bayes.runtime.checks import Array
+
+_NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:[edq]([+-]?\d+)|([+-]\d{3}))?", re.IGNORECASE | re.ASCII)
+"""Fortran writes 1.5D+02, and leaves out the letter before an exponent of three digits."""
+
+
+def flattened(parameter: Values) -> Array:
+    """Return all numbers of a parameter, part after part."""
+    parts = parameter.values() if isinstance(parameter, Mapping) else [parameter]
+    return np.concatenate([np.ravel(part) for part in parts])
+
+
+def write_numbers(parameter: Values, path: Path) -> None:
+    """Write one number on each line, with all its digits."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{number!r}\n" for number in flattened(parameter).tolist()))
+
+
+def read_numbers(*paths: Path) -> Array:
+    """Return all numbers of these files, line by line. What follows a # is a comment.
+
+    Raises:
+        ValueError: If there is anything else, or an empty field, or a comma that may be a decimal mark.
+    """
+    numbers = []
+    for path in paths:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+        lines = [line.partition("#")[0].strip() for line in lines]
+        has_points = any("." in line for line in lines)
+        separator = re.compile(r"\s*[,;]\s*|\s+" if has_points else r"\s*;\s*|\s*,\s+|\s+")
+        for row, line in enumerate(lines, 1):
+            for word in separator.split(line) if line.strip(",; \t") else ():
+                if (match := _NUMBER.fullmatch(word)) is None:
+                    raise ValueError(
+                        f"line {row} of {path.name} has {word[:40]!r}, which is not a number. A file with more than "
+                        "numbers, or with decimal commas, needs a function as read="
+                    )
+                numbers.append(float(f"{match[1]}e{match[2] or match[3] or 0}"))
+    return np.array(numbers)
