@@ -19,6 +19,7 @@ from infdim_bayes.fem.communicators import new_function, new_vector
 from infdim_bayes.fem.form_cache import compiled
 from infdim_bayes.fem.functions_of_x import values_of_function
 from infdim_bayes.fem.geometry.cell_maps import Cells, require_supported_cells
+from infdim_bayes.fem.geometry.discretization import FiniteElements
 from infdim_bayes.fem.geometry.interpolation import cell_dofs, evaluation_matrix, leaves, value_size
 from infdim_bayes.fem.geometry.locate import PLACE
 from infdim_bayes.fem.geometry.node_order import order_by_x_first
@@ -201,6 +202,11 @@ class FieldSpace(Space):
         for number, dofs in enumerate(self._component_dofs):
             numbers[dofs] = number
         return numbers[: self.local_size]
+
+    @property
+    def discretization(self) -> FiniteElements:
+        """Return the description of this space that solvers use."""
+        return FiniteElements([self.functions], lambda: self.components)
 
     @property
     def component_count(self) -> int:

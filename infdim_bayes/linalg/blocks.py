@@ -9,6 +9,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 
 from infdim_bayes.errors import InputError
+from infdim_bayes.linalg.discretization import Discretization
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 from infdim_bayes.runtime.groups import SINGLE_GROUP, Groups
@@ -60,6 +61,11 @@ class Space(ABC):
     def labels(self) -> NDArray[np.uint64]:
         """A number for each owned row, which is the same on any number of ranks."""
         return np.arange(self.local_size, dtype=np.uint64)
+
+    @property
+    def discretization(self) -> Discretization | None:
+        """The finite elements behind the unknowns, by which a solver chooses its method. None if there are none."""
+        return None
 
     @property
     def sorted_rows(self) -> np.ndarray:

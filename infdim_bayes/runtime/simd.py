@@ -1,9 +1,10 @@
-"""A vector of `LANES` doubles for compiled kernels, which the processor holds in one SIMD register.
+"""Short vectors for compiled kernels, which the processor holds in its SIMD registers.
 
-A compiler vectorises the innermost loop, but the loops of a finite element are too short for that. So a kernel
-works on `LANES` cells side by side, and is written as if for one cell, with a vector in the place of each number.
-Vectors take +, - and *, with each other and with numbers. All functions here but `aligned_zeros` are for compiled
-code only, and check no bounds.
+A compiler vectorises the innermost loop, but the loops of a finite element or of a sparse row are too short for
+that. So a kernel works on several cells or right-hand sides side by side, and is written as if for one, with a
+vector in the place of each number. A vector has `LANES` doubles, unless it comes from `in_lanes`. Vectors take +, -
+and *, with each other and with numbers. All functions here but `aligned_zeros` are for compiled code only, and check
+no bounds.
 """
 
 import math
@@ -19,47 +20,62 @@ from numba.core import cgutils
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, lower_cast, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
+from numpy.typing import DTypeLike
 
 _FEATURES = (get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(",")
 LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
 """The doubles in the widest register of the processor that Numba compiles for."""
 
-_REGISTER = ir.VectorType(ir.DoubleType(), LANES)
-_CACHE_LINE = 8
-"""The doubles in a cache line."""
+_CACHE_LINE = 64
+"""The bytes in a cache line."""
 
 
-def aligned_zeros(*shape: int) -> np.ndarray:
+def aligned_zeros(*shape: int, dtype: DTypeLike = np.float64) -> np.ndarray:
     """Return zeros that start on a cache line, so that no vector among them lies across two lines."""
     size = math.prod(shape)
-    spare = np.zeros(size + _CACHE_LINE)
-    start = -spare.ctypes.data // spare.itemsize % _CACHE_LINE
+    spare = np.zeros(size + _CACHE_LINE // np.dtype(dtype).itemsize, dtype)
+    start = -spare.ctypes.data % _CACHE_LINE // spare.itemsize
     return spare[start : start + size].reshape(shape)
 
 
 class _VectorType(types.Type):
-    """This is Numba's type for a vector."""
+    """This is Numba's type for a vector of so many `lanes`, each of which holds a `number`."""
+
+    def __init__(self, number: types.Float, lanes: int) -> None:
+        self.number, self.lanes = number, lanes
+        super().__init__(f"{number}x{lanes}")
+
+    @property
+    def register(self) -> ir.VectorType:
+        return ir.VectorType(ir.DoubleType() if self.number == types.float64 else ir.FloatType(), self.lanes)
 
 
-_VECTOR = _VectorType(f"float64x{LANES}")
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _REGISTER))
+_VECTOR = _VectorType(types.float64, LANES)
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.register))
 
 
 @lower_cast(types.Float, _VectorType)
 def _broadcast(context: Any, builder: Any, source: Any, target: Any, number: Any) -> Any:
     """Emit the code that copies a number to all lanes."""
-    lane = ir.IntType(32)
-    first = builder.insert_element(_REGISTER(ir.Undefined), number, lane(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(lane, LANES)([0] * LANES))
+    lane, number = ir.IntType(32), context.cast(builder, number, source, target.number)
+    first = builder.insert_element(target.register(ir.Undefined), number, lane(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(lane, target.lanes)([0] * target.lanes))
+
+
+def _type_of_result(x: Any, y: Any) -> _VectorType | None:
+    """Return the one type of vector among two operands, or None if they are not vectors and numbers."""
+    others = [each for each in {x, y} if not isinstance(each, types.Float)]
+    return others[0] if len(others) == 1 and isinstance(others[0], _VectorType) else None
 
 
 def _define_arithmetic(operation: Callable[..., Any], instruction: str) -> None:
     """Let the operation act lane by lane. A product and a sum may be fused, but nothing is reordered."""
-    pairs = [(_VECTOR, _VECTOR), (_VECTOR, types.float64), (types.float64, _VECTOR)]
-    type_callable(operation)(lambda context: lambda x, y: _VECTOR if (x, y) in pairs else None)
+    pairs = [(_VectorType, _VectorType), (_VectorType, types.Float), (types.Float, _VectorType)]
+    type_callable(operation)(lambda context: _type_of_result)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        x, y = (context.cast(builder, *each, _VECTOR) for each in zip(values, signature.args, strict=True))
+        operands = zip(values, signature.args, strict=True)
+        x, y = (context.cast(builder, *each, signature.return_type) for each in operands)
         return getattr(builder, instruction)(x, y, flags=["contract"])
 
     for pair in pairs:
@@ -100,6 +116,21 @@ def as_vectors(typing: Any, array: Any, shape: Any) -> Any:
     return kind(array, types.UniTuple(types.intp, len(shape))), emit
 
 
+@intrinsic(prefer_literal=True)
+def in_lanes(typing: Any, array: Any, lanes: Any) -> Any:
+    """View a contiguous array, of either precision, as a list of vectors with this constant number of `lanes`."""
+    if not isinstance(lanes, types.IntegerLiteral) or array.layout != "C":
+        return None
+    kind = types.Array(_VectorType(array.dtype, lanes.literal_value), 1, "C", aligned=False)
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        source = context.make_array(array)(context, builder, values[0])
+        count = builder.udiv(source.nitems, source.nitems.type(lanes.literal_value))
+        return _array_at(context, builder, kind, source.data, [count])
+
+    return kind(array, lanes), emit
+
+
 def _local_array(item: Any, shape: tuple[Any, ...]) -> tuple[Any, Any]:
     """Return the signature and the code of a function that puts an array on the stack."""
     lengths = [each.literal_value for each in shape]
@@ -132,7 +163,14 @@ def local_numbers(typing: Any, *shape: Any) -> Any:
 @intrinsic
 def zero_vector(typing: Any) -> Any:
     """Return the vector to start a sum with. It is -0, since the compiler may drop that term, but not +0."""
-    return _VECTOR(), lambda *_: _REGISTER([-0.0] * LANES)
+    return _VECTOR(), lambda *_: _VECTOR.register([-0.0] * LANES)
+
+
+@intrinsic
+def zero_of(typing: Any, vectors: Any) -> Any:
+    """Return the `zero_vector` of the type that an array of vectors holds."""
+    kind = vectors.dtype
+    return kind(vectors), lambda *_: kind.register([-0.0] * kind.lanes)
 
 
 def _transposed(builder: Any, vectors: list[Any]) -> list[Any]:

@@ -29,6 +29,10 @@ from infdim_bayes.linalg.sparse import SparseMatrix
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 
+SOLVES_PER_POINT = 10
+"""About so many single solves take as long as those of one Newton step of the search. A matrix that never changes
+serves ten such steps."""
+
 _NONLINEAR_ADVICE = (
     ". In a nonlinear equation, a field may be free at the start only. A body under finite strain must turn until the "
     "torques balance, so give it nullspace='constant' in place of 'rigid'"
@@ -122,8 +126,10 @@ class Equation:
         counts: The tally to which solves and factorisations are added.
         choice: The user's `solver` argument.
         nullspace: For a singular equation, makes its nullspace from the mask of the owned rows without a condition.
+        steps: The number of time steps that solve it.
 
     Attributes:
+        policy: The choice of its linear solvers.
         state_jacobian: The form's derivative in the state.
         free_block: The rows that have no Dirichlet condition.
         residual_blocks: That block, and then one for each condition that is a form.
@@ -140,6 +146,7 @@ class Equation:
         counts: Counts,
         choice: SolverChoice = "auto",
         nullspace: Callable[[np.ndarray], Nullspace] | None = None,
+        steps: int = 1,
     ) -> None:
         self._state, self._space = state, state.space
         # Set so that a negative definite operator gets Cholesky.
@@ -183,7 +190,8 @@ class Equation:
             else " If the solution is not unique, as for an insulated or a free body, pass nullspace='constant', "
             "'rigid' or a list of fields."
         )
-        self._policy = SolverPolicy("the PDE's operator", linear, choice, hint, counts=counts)
+        solves = SOLVES_PER_POINT * (10 if self._has_constant_matrix else steps if self.is_linear else 1)
+        self.policy = SolverPolicy("the PDE's operator", linear, choice, hint, solves, counts)
         self._idle: dict[Hashable, StateSolver] = {}
         self._is_sign_settled = False
 
@@ -202,9 +210,7 @@ class Equation:
         if self._idle and not self._has_constant_matrix:
             return self._idle.popitem()[1]
         matrix, nullspace = self.state_jacobian.allocate(), self._nullspace
-        solver = (
-            NullspaceSolver(matrix, self._policy, nullspace) if nullspace else Solver(matrix, self._policy)
-        )
+        solver = NullspaceSolver(matrix, self.policy, nullspace) if nullspace else Solver(matrix, self.policy)
         return StateSolver(solver, None)
 
     def give_back(self, key: Hashable, solver: StateSolver) -> None:

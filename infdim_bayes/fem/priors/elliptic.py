@@ -338,7 +338,7 @@ class MaternPrior(_SquaredInversePrior):
 def _policy(solver: SolverChoice, petsc_options: PetscOptions | None) -> SolverPolicy:
     hint = "Is the correlation length far larger than the mesh, or delta zero?"
     options = collect_options(petsc_options, "prior_")
-    return SolverPolicy("the prior's operator", options, solver, hint, is_definite=True)
+    return SolverPolicy("the prior's operator", options, solver, hint)
 
 
 def _lagrange(space: fem.FunctionSpace) -> FieldSpace:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from infdim_bayes.fem.field_space import FieldSpace
+from infdim_bayes.fem.geometry.discretization import FiniteElements
 from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.runtime.checks import Array
 
@@ -26,9 +27,6 @@ class StackedSpace(Space):
         ends = list(accumulate((member.local_size for member in members), initial=0))
         self.rows = [slice(*pair) for pair in pairwise(ends)]
         super().__init__(members[0].comm, ends[-1], sum(member.size for member in members))
-        self.nodal_dimension = min(
-            (member.nodal_dimension for member in members if not is_uniform(member)), default=0
-        )
 
     def __repr__(self) -> str:
         return f"the fields {self.members}"
@@ -59,6 +57,11 @@ class StackedSpace(Space):
         return np.concatenate(
             [each.components + first for each, first in zip(self.members, firsts, strict=False)]
         )
+
+    @property
+    def discretization(self) -> FiniteElements:
+        """Return the description of this space that solvers use."""
+        return FiniteElements([member.functions for member in self.members], lambda: self.components)
 
     @property
     def component_count(self) -> int:

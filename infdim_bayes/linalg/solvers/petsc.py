@@ -1,7 +1,6 @@
 """PETSc's factorisations and Krylov methods, as backends of `Solver`."""
 
 from functools import cached_property
-from math import log10
 
 from mpi4py import MPI
 from petsc4py import PETSc
@@ -15,7 +14,6 @@ from infdim_bayes.linalg.solvers.petsc_options import (
     reason_name,
     require_memory,
 )
-from infdim_bayes.linalg.solvers.tolerance import current_tolerance
 from infdim_bayes.linalg.sparse import SparseMatrix
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks
@@ -40,10 +38,6 @@ WORKSPACE_OPTION = "mat_mumps_icntl_14"
 FIRST_WORKSPACE, MAX_WORKSPACE = 50, 10_000
 """MUMPS gets this workspace beyond its estimate, in per cent. It is raised fourfold each time that it is too small,
 so the values, which were chosen by judgement, affect only the number of attempts."""
-
-MAX_SLOWDOWN = 1.4
-"""A lagged preconditioner is set up again once it takes this many times the iterations that it took when fresh. The
-factor balances the set-ups against the extra iterations, and was chosen by judgement."""
 
 
 class PetscSolver:
@@ -179,71 +173,3 @@ class PetscSolver:
                 f"the linear solver ({self}) for {self._name} ended with "
                 f"{reason_name(PETSc.KSP.ConvergedReason, reason)} after {self._ksp.getIterationNumber()} iterations"
             )
-
-
-class Multigrid(PetscSolver):
-    """This backend is a Krylov method with algebraic multigrid, which solves to the tolerance in force.
-
-    It takes GMRES, unless the matrix is known to be positive definite: no cheap test shows that of any other. Then
-    it takes flexible CG with one stored direction (Notay, 2000), whose iterates are those of CG when the
-    preconditioner is symmetric. BoomerAMG's is not if the matrix is so like a mass matrix that coarsening stops,
-    and plain CG then stalls.
-
-    Attributes:
-        setups: How many preconditioners have been built.
-    """
-
-    needs_trial_solve = True
-
-    def __init__(self, name: str, given: Options, *, is_definite: bool, dimension: int) -> None:
-        defaults: Options = {"ksp_type": "gmres", "ksp_max_it": 150, "pc_type": "gamg"}
-        if is_definite:
-            defaults |= {"ksp_type": "fcg", "ksp_fcg_mmax": 1}
-        if PETSc.Sys.hasExternalPackage("hypre"):
-            defaults |= _boomeramg_options(dimension)
-        super().__init__(name, defaults, given)
-        self.setups = 0
-        self._is_lagged = False  # whether the preconditioner is that of an earlier matrix
-        self._iterations_per_digit = self._fresh_iterations_per_digit = 0.0
-
-    def factor(self, matrix: SparseMatrix) -> bool:
-        """Keep the last preconditioner if that is allowed and it is still effective, or else build a new one."""
-        is_effective = self._iterations_per_digit <= MAX_SLOWDOWN * self._fresh_iterations_per_digit
-        if self.is_set_up and current_tolerance().may_reuse and is_effective:
-            self._is_lagged = True
-            return True
-        return self._refresh(matrix)
-
-    def _refresh(self, matrix: SparseMatrix) -> bool:
-        self.setups += 1
-        self._is_lagged, self._iterations_per_digit, self._fresh_iterations_per_digit = False, 0.0, 0.0
-        return super().factor(matrix)
-
-    def _solve(self, load: PETSc.Vec, solution: PETSc.Vec, transpose: bool) -> None:
-        ksp, rtol = self._ksp, float(self._given.get("ksp_rtol", current_tolerance().rtol))
-        current_tolerance().was_used = True
-        digits, limit = -log10(rtol), int(self.options["ksp_max_it"])
-        if self._is_lagged:  # give up early, since a fresh preconditioner is the remedy
-            limit = int(2 * self._fresh_iterations_per_digit * digits) + 5
-        ksp.setTolerances(rtol=rtol, max_it=limit)
-        ksp.solve(load, solution)
-        if ksp.getConvergedReason() < 0 and self._is_lagged:
-            if not self._refresh(self._matrix):
-                raise SolveError(f"multigrid could not be set up for {self._name}")
-            return self._solve(load, solution, transpose)
-        if digits > 7 and ksp.getIterationNumber():  # a rough solve is too short to show the rate
-            self._iterations_per_digit = ksp.getIterationNumber() / digits
-            self._fresh_iterations_per_digit = self._fresh_iterations_per_digit or self._iterations_per_digit
-        return self._require_converged()
-
-
-def _boomeramg_options(dimension: int) -> Options:
-    """Return the options for hypre's BoomerAMG (Henson and Yang, 2002).
-
-    HMIS coarsening with truncated extended+i interpolation keeps the coarse operators sparse, as does one level of
-    aggressive coarsening in 3D. Gauss-Seidel runs forwards on the way down and backwards on the way up.
-    """
-    tuning = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "no_CF": True}
-    tuning |= {"relax_type_down": "l1-Gauss-Seidel", "relax_type_up": "backward-l1-Gauss-Seidel"}
-    tuning |= {"strong_threshold": 0.25, "agg_nl": int(dimension == 3), "agg_num_paths": 2}
-    return {"pc_type": "hypre"} | {f"pc_hypre_boomeramg_{key}": value for key, value in tuning.items()}

@@ -1,4 +1,4 @@
-"""Choosing the method for a matrix, by its size, its symmetry and the user's options."""
+"""Choosing the method for a matrix, by its fields, its size, its symmetry and the user's options."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,8 +11,11 @@ from infdim_bayes.errors import InputError
 from infdim_bayes.linalg.blocks import Space
 from infdim_bayes.linalg.counts import Counts
 from infdim_bayes.linalg.solvers.backend import Backend, Multifrontal
+from infdim_bayes.linalg.solvers.factor_cost import Outlook, outlook_of
 from infdim_bayes.linalg.solvers.multifrontal.numeric import Analysis
-from infdim_bayes.linalg.solvers.petsc import FACTORIZATIONS, Multigrid, PetscSolver
+from infdim_bayes.linalg.solvers.multigrid.refinement import Multigrid
+from infdim_bayes.linalg.solvers.multigrid.systems import Split, split_of
+from infdim_bayes.linalg.solvers.petsc import FACTORIZATIONS, PetscSolver
 from infdim_bayes.linalg.solvers.petsc_options import Options
 from infdim_bayes.linalg.sparse import SparseMatrix
 
@@ -22,8 +25,9 @@ type Methods = dict[str, Callable[[], Backend]]
 """This maps the name of each method to a function that makes its backend."""
 
 MAX_DIRECT_UNKNOWNS = {2: 4_000_000, 3: 250_000}
-"""Beyond so many unknowns, by the mesh's dimension, the factors would take several gigabytes. A factorisation is
-the faster while it fits, so these round numbers were chosen for memory alone."""
+"""A prior with more unknowns, by the mesh's dimension, is not factored. Its variances are then estimates, which
+define a Matern prior. So these numbers depend neither on the machine nor on the release."""
+MULTIGRID = ("multigrid", "multigrid with a Schur complement")
 
 
 @dataclass
@@ -35,7 +39,8 @@ class SolverPolicy:
         options: The user's PETSc options, without a prefix. One that names a method prevails over `choice`.
         choice: The user's `solver` argument.
         hint: Advice for the message about a singular matrix.
-        is_definite: Whether the matrix is known to be symmetric positive definite.
+        solves_per_matrix: About how many solves each factorisation would serve, if the choice between factoring and
+            iterating is to follow from their costs. With None it follows from `is_large`.
         counts: The tally to which solves and factorisations are added.
         analysis: The multifrontal solver's symbolic analysis, once it has been made.
         working_methods: The methods that have worked on some matrix.
@@ -46,18 +51,19 @@ class SolverPolicy:
     options: Options
     choice: SolverChoice = "auto"
     hint: str = ""
-    is_definite: bool = False
+    solves_per_matrix: int | None = None
     counts: Counts = field(default_factory=Counts)
     analysis: Analysis | None = None
     working_methods: set[str] = field(default_factory=set)
     failed_methods: set[str] = field(default_factory=set)
+    _plan: tuple[Split | None, Outlook] | None = None
 
     def __post_init__(self) -> None:
         if self.choice not in ("auto", "direct", "iterative"):
             raise InputError(f"solver must be 'auto', 'direct' or 'iterative', not {self.choice!r}")
 
     def is_large(self, space: Space) -> bool:
-        """Return whether matrices on this space are not to be factored. That does not depend on the ranks."""
+        """Return whether a prior on this space is not to be factored."""
         limit = MAX_DIRECT_UNKNOWNS.get(space.nodal_dimension, np.inf)
         return self.choice == "iterative" or (self.choice == "auto" and space.size > limit)
 
@@ -65,6 +71,34 @@ class SolverPolicy:
         """Return the symbolic analysis of the pattern, which is made at the first call. Collective."""
         self.analysis = self.analysis or Analysis(matrix)
         return self.analysis
+
+    def _planned(self, matrix: SparseMatrix, symmetric: bool) -> tuple[Split | None, Outlook]:
+        """Return the split of the fields for multigrid, if it has one, and the outlook of a factorisation."""
+        if self._plan is None:
+            split = split_of(matrix.rows.discretization)
+            if self.solves_per_matrix is None or self.choice != "auto" or split is None:
+                outlook = Outlook(*[not self.is_large(matrix.rows)] * 2)
+            else:
+                outlook = outlook_of(matrix, split, symmetric=symmetric, solves=self.solves_per_matrix)
+            self._plan = split, outlook
+        return self._plan
+
+    @property
+    def prefers_multigrid(self) -> bool:
+        """Return whether multigrid has been chosen, and has worked."""
+        return not self.working_methods.isdisjoint(MULTIGRID)
+
+    def _multigrid(self, split: Split, symmetric: bool) -> Methods:
+        """Return multigrid on panels, unless the user's options are for parts of PETSc that it does not have."""
+        name, given = self.name, self.options
+        own = {key: value for key, value in given.items() if key.startswith(("ksp_rtol", "pc_gamg_"))}
+        if split.second or not any(
+            key.startswith(("ksp_", "pc_hypre_", "mg_")) for key in given.keys() - own
+        ):
+            return {MULTIGRID[bool(split.second)]: partial(Multigrid, name, own, symmetric)}
+        package = "gamg" if any(key.startswith(("pc_gamg_", "mg_")) for key in given) else "hypre"
+        defaults = {"ksp_type": "gmres", "pc_type": package}
+        return {f"{package} in PETSc's GMRES": partial(PetscSolver, name, defaults, given)}
 
     def methods(self, matrix: SparseMatrix, symmetric: bool, has_positive_diagonal: bool) -> Methods:
         """Return the methods to try on this matrix, in order."""
@@ -78,20 +112,17 @@ class SolverPolicy:
 
         methods: Methods = {}
         names_a_method = not given.keys().isdisjoint(["pc_type", "pc_factor_mat_solver_type", "ksp_type"])
-        if self.is_large(matrix.rows) and not names_a_method:
-            multigrid = f"multigrid in {'CG' if self.is_definite else 'GMRES'}"
-            dimension = matrix.rows.nodal_dimension
-            if dimension and (has_positive_diagonal or multigrid in self.working_methods):
-                methods[multigrid] = partial(
-                    Multigrid, name, given, is_definite=self.is_definite, dimension=dimension
-                )
+        split, outlook = self._planned(matrix, symmetric)
+        if not (all(outlook) or names_a_method):
+            if split is not None:
+                methods = self._multigrid(split, symmetric)
             elif self.choice == "iterative":
                 raise InputError(
-                    f"multigrid needs a continuous Lagrange space and a positive diagonal, which {name} "
+                    f"multigrid needs continuous elements, or a velocity or a flux with its pressure, which {name} "
                     "does not have; use solver='direct', or give a preconditioner in petsc_options"
                 )
-            if self.choice == "iterative" or multigrid in self.working_methods:
-                return methods  # if it fails now, the matrix is extreme, and a factorisation may not fit
+            if self.choice == "iterative" or (self.prefers_multigrid and not outlook.fit):
+                return methods  # if it fails now, the matrix is extreme
         if has_positive_diagonal and not given:
             multifrontal = f"multifrontal {'Cholesky' if symmetric else 'LU'}"
             methods[multifrontal] = lambda: Multifrontal(self.analysed(matrix), symmetric)

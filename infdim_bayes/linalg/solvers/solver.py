@@ -13,7 +13,7 @@ from petsc4py import PETSc
 from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block, slices
 from infdim_bayes.linalg.solvers.backend import Backend, random_probe
-from infdim_bayes.linalg.solvers.selection import SolverPolicy
+from infdim_bayes.linalg.solvers.selection import MULTIGRID, SolverPolicy
 from infdim_bayes.linalg.solvers.singularity import sign_of_singularity
 from infdim_bayes.linalg.solvers.tolerance import current_tolerance
 from infdim_bayes.linalg.sparse import SparseMatrix, home_comm
@@ -62,7 +62,7 @@ class Solver:
         self._norm = 0.0
         self._probe_product: Array | None = None  # of the factored matrix, to tell whether that has changed
         self._unverified: set[bool] = set()  # the values of `transpose` whose residual is yet to be checked
-        self._is_regular = False
+        self._is_regular = self._has_other_method = False
         self._last_use = -1
 
     @property
@@ -94,8 +94,8 @@ class Solver:
     def _is_factored(self) -> bool:
         return self._probe_product is not None and self.backend is not None and self.backend.is_set_up
 
-    def _factor(self) -> None:
-        """Classify the matrix, and try the policy's methods in turn."""
+    def _factor(self, *, after: str = "") -> None:
+        """Classify the matrix, and try the policy's methods in turn, but not the one that has just failed."""
         self._transpose_solver, self._unverified, self._is_regular = None, {False, True}, False
         self._norm = self.matrix.mat.norm(PETSc.NormType.INFINITY)
         self.policy.counts.factorizations += 1
@@ -103,6 +103,8 @@ class Solver:
         self._symmetric = self._is_symmetric(diagonal)
         is_positive = all_ranks(self._comm, (diagonal > 0).all())
         methods, failed = self.policy.methods(self.matrix, self._symmetric, is_positive), set[str]()
+        methods.pop(after, None)
+        self._has_other_method = len(methods) > 1
         for method, make in methods.items():
             if method in self.policy.failed_methods and len(methods) > 1:
                 continue
@@ -240,7 +242,13 @@ class Solver:
             self.backend.solve_into(solutions, loads, transpose)
         except SolveError:
             self._discard()
-            raise
+            if not (
+                self._has_other_method and self.method in self.policy.working_methods.intersection(MULTIGRID)
+            ):
+                raise
+            self._factor(after=self.method)  # this one matrix is too hard for multigrid, and its factors fit
+            self.require_regular()
+            self._solve_into(solutions, loads, transpose)
         if not Block(self.matrix.columns, solutions).is_finite():
             raise self._singular_error("a solution is not finite")
 

@@ -1,0 +1,66 @@
+"""Whether to factor a matrix or to iterate, by the time that each would take and the memory that there is."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from mpi4py import MPI
+
+from infdim_bayes.linalg.solvers.multigrid.systems import Split
+from infdim_bayes.linalg.sparse import SparseMatrix
+
+ALWAYS_FACTORED = 10_000
+"""Up to so many unknowns nothing is estimated: a factorisation takes a fraction of a second."""
+
+PER_OPERATION, PER_FACTOR_ENTRY, PER_SETUP_ENTRY = 0.025, 1.0, 150.0
+PER_SOLVE_ENTRY = {"scalar": 60.0, "vector": 120.0, "saddle point": 300.0}
+"""These are nanoseconds: for an operation of a factorisation and an entry of its factor in a solve; and for an entry
+of the matrix in multigrid's set-up and solve. They were measured on unit cubes, and only their ratios matter."""
+MARGIN = 2.0
+"""Multigrid must promise to be so many times faster, by judgement, since its speed depends on the coefficients."""
+MEMORY_SHARE = 0.2
+"""One factorisation may take this share of the memory. A line search holds two, each beside its workspace."""
+
+
+class Outlook(NamedTuple):
+    """This says whether a matrix's factors `fit` in memory, and whether they would be the `faster` method."""
+
+    fit: bool
+    faster: bool
+
+
+def outlook_of(matrix: SparseMatrix, split: Split, *, symmetric: bool, solves: int) -> Outlook:
+    """Return the outlook for a matrix with these fields, if each factorisation serves so many `solves`. Collective."""
+    space = matrix.rows
+    if space.size <= ALWAYS_FACTORED or (elements := space.discretization) is None:
+        return Outlook(fit=True, faster=True)
+    entries, operations = elements.factor_size
+    triangles = 1 if symmetric else 2
+    direct = triangles * PER_OPERATION * operations + solves * PER_FACTOR_ENTRY * entries
+    kind = (
+        "saddle point" if split.second else "vector" if len(elements.fields[-1].components) > 1 else "scalar"
+    )
+    iterative = matrix.mat.getInfo(matrix.mat.InfoType.GLOBAL_SUM)["nz_used"]
+    iterative *= triangles * PER_SETUP_ENTRY + solves * PER_SOLVE_ENTRY[kind]
+    memory = memory_of(space.groups.world_of(space.comm)) / space.groups.count
+    return Outlook(8 * triangles * entries <= MEMORY_SHARE * memory, direct <= MARGIN * iterative)
+
+
+def memory_of(comm: MPI.Comm) -> float:
+    """Return the bytes that these ranks may take: their number of machines, times the memory of the least. Collective."""
+    machines = len(set(comm.allgather(MPI.Get_processor_name())))
+    return machines * comm.allreduce(_memory_here(), MPI.MIN)
+
+
+def _memory_here() -> float:
+    """Return this machine's memory, or the limit of a batch system or a container, which Linux's cgroups state."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, group = line.split(":", 2)
+            name = "memory.limit_in_bytes" if controller else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                with suppress(OSError, ValueError):  # no such controller, or no limit
+                    limits.append(int(Path(f"/sys/fs/cgroup/{controller}{folder}", name).read_text()))
+    return min(limits)

@@ -1,0 +1,1 @@
+"""Algebraic multigrid on several right-hand sides at once, with PETSc's hierarchy and kernels in Numba."""
