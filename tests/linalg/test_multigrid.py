@@ -265,7 +265,7 @@ def test_each_kind_of_system_gives_the_direct_result_in_iterations_that_hardly_g
 def test_stokes_flow_in_a_solid(comm, cell):
     domain = mesh.create_unit_cube(comm, 4, 4, 4, cell)
     found, exact = (
-        whole(model_of("stokes", domain, solver).solve(hundredfold)) for solver in ("iterative", "direct")
+        model_of("stokes", domain, way).solve(hundredfold).x.array for way in ("iterative", "direct")
     )
     assert_allclose(found, exact, atol=1e-8 * np.abs(exact).max())
 

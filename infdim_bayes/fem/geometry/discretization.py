@@ -83,8 +83,8 @@ class FiniteElements:
         corners = self._mesh.ufl_cell().num_vertices
         if self._is_one_element and chosen[0].functions.dofmap.list.shape[1] == corners:
             vertices = chosen[0].functions.dofmap.list
-            rows = np.arange(self._local_size).reshape(-1, width)
-            return VertexSpace(rows, None, self._smooth_modes(fields, vertices, len(rows)))
+            modes = self._smooth_modes(fields, vertices, self._local_size // width)
+            return VertexSpace(np.arange(self._local_size).reshape(-1, width), None, modes)
 
         vertices = topology.connectivity(topology.dim, 0).array.reshape(-1, corners)
         numbers, rows = global_indices(topology.index_map(0)), []

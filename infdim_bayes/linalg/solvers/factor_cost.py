@@ -48,7 +48,7 @@ def outlook_of(matrix: SparseMatrix, split: Split, *, symmetric: bool, solves: i
 
 
 def memory_of(comm: MPI.Comm) -> float:
-    """Return the bytes that these ranks may take: their number of machines, times the memory of the least. Collective."""
+    """Return the bytes that these ranks may take, if each of their machines is like the least. Collective."""
     machines = len(set(comm.allgather(MPI.Get_processor_name())))
     return machines * comm.allreduce(_memory_here(), MPI.MIN)
 

@@ -27,8 +27,8 @@ _RUN = 256
 """So many vectors of a panel stay in the fastest cache while they meet a whole basis. Sums over more than these
 are taken in double precision."""
 _FLOOR = 1e-25
-"""In single precision, this is added to loads of size 1. A sweep from a point load would otherwise decay into subnormal numbers, on
-which some processors are a hundred times slower."""
+"""In single precision, this is added to loads of size 1. A sweep from a point load would otherwise decay into
+subnormal numbers, on which some processors are a hundred times slower."""
 
 
 def panels_like(panel: Panel, count: int) -> Panel:

@@ -10,14 +10,12 @@ from petsc4py import PETSc
 from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.linalg.blocks import slices
 from infdim_bayes.linalg.solvers.multigrid.krylov import KrylovMethod, conjugate_gradients, gmres
-from infdim_bayes.linalg.solvers.multigrid.panels import WIDEST, add_panel, norms, to_panel
+from infdim_bayes.linalg.solvers.multigrid.panels import WIDEST, Panel, add_panel, norms, to_panel
 from infdim_bayes.linalg.solvers.multigrid.systems import ScaledSystem, SystemBuilder, split_of
 from infdim_bayes.linalg.solvers.petsc_options import Options, petsc_message, require_memory
-from infdim_bayes.linalg.solvers.singularity import equilibration
 from infdim_bayes.linalg.solvers.tolerance import current_tolerance
 from infdim_bayes.linalg.sparse import SparseMatrix
 from infdim_bayes.runtime.checks import Array
-from infdim_bayes.runtime.collectives import allreduce_sum
 
 MAX_SLOWDOWN = 1.4
 """The interpolations of an earlier matrix are made anew once solves take this many times the iterations that they
@@ -134,13 +132,11 @@ class Multigrid:
         The last round's residual is not computed if an earlier round has shown that rounding allows its reduction.
         """
         assert self._scaled is not None
-        (system, order, row_scale, column_scale, dtype), comm = self._scaled, self._matrix.rows.comm
+        system, order, _, column_scale, _ = self._scaled
         solutions[:], self.iterations = 0.0, 0
         residuals, attained, is_first_solve = loads, self._attained or 1.0, self._attained is None
         while True:
-            start, sizes = to_panel(comm, residuals, order, row_scale, dtype, spare=1)
-            system.precondition(*start)
-            errors = sizes * norms(comm, start[1])
+            start, sizes, errors = self._preconditioned(residuals)
             if not (np.isfinite(errors) & ((errors > 0) | (sizes == 0))).all():
                 return False
             if residuals is loads:
@@ -154,7 +150,7 @@ class Multigrid:
             digits = -log10((errors / first)[is_active].max())
             is_slow = self.iterations > SPARE_ITERATIONS + ITERATIONS_PER_DIGIT * digits
             if is_slow or (errors > np.minimum(MAX_DRIFT * expected, before))[is_active].any():
-                return self._is_rounding(solutions, loads, residuals)
+                return bool((errors <= np.maximum(goals, self._rounding(solutions, loads))).all())
             aims = np.where(is_active, np.maximum(goals, REDUCTION[start.itemsize] * errors), np.inf)
             if (iterate := self._methods[0][0](system, start, aims / sizes)) is None:
                 return False
@@ -170,10 +166,15 @@ class Multigrid:
             self._fresh_rate = self._fresh_rate or self._rate
         return True
 
-    def _is_rounding(self, solutions: Array, loads: Array, residuals: Array) -> bool:
-        """Return whether the residuals are as small as the rounding of their terms lets them be."""
-        scale = equilibration(self._matrix)
+    def _preconditioned(self, residuals: Array) -> tuple[Panel, Array, Array]:
+        """Return a stack of the scaled residuals and their images, their scales, and the errors that they show."""
+        assert self._scaled is not None
+        system, order, row_scale, _, dtype = self._scaled
+        stack, sizes = to_panel(system.comm, residuals, order, row_scale, dtype, spare=1)
+        system.precondition(*stack)
+        return stack, sizes, sizes * norms(system.comm, stack[1])
+
+    def _rounding(self, solutions: Array, loads: Array) -> Array:
+        """Return the errors that the rounding of the residuals' terms may cause (Skeel, 1979)."""
         terms = self._matrix.absolute().multiply(np.abs(solutions)) + np.abs(loads)
-        squares = [np.sum((each / scale) ** 2, axis=0) for each in (residuals, terms)]
-        error, size = np.sqrt(allreduce_sum(self._matrix.rows.comm, squares))
-        return bool((error <= 2e-15 * size).all() and np.isfinite(size).all())
+        return np.nan_to_num(1e-15 * self._preconditioned(terms)[2], posinf=0.0)
