@@ -80,6 +80,7 @@ nav:
   - More inference:
       - assessing.md
       - sampling.md
+      - smoother.md
       - weight.md
       - predictions.md
       - learning.md

@@ -48,6 +48,8 @@ from infdim_bayes.inference.restart.checkpoint import Checkpoint
 from infdim_bayes.inference.results import Result
 from infdim_bayes.inference.sampling.mcmc import Chains, sample
 from infdim_bayes.inference.sampling.smc import Particles, smc
+from infdim_bayes.inference.sampling.smoother.result import EnsembleDraws
+from infdim_bayes.inference.sampling.smoother.smoother import ensemble_smoother
 from infdim_bayes.inference.sampling.variational import VariationalApproximation, variational
 from infdim_bayes.inference.stored_fields import StoredFields
 from infdim_bayes.inference.transport.transport import TransportedDraws, transport
@@ -102,6 +104,7 @@ __all__ = [
     "Draws",
     "ElasticWaves",
     "EllipticPrior",
+    "EnsembleDraws",
     "ExternalModel",
     "FarField",
     "FitCheck",
@@ -160,6 +163,7 @@ __all__ = [
     "design_sensors",
     "discrete_update",
     "drop_missing",
+    "ensemble_smoother",
     "entropy",
     "evaluate",
     "export",

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from infdim_bayes.core.posterior import Posterior
+from infdim_bayes.core.models.base import Linearization
+from infdim_bayes.core.posterior import Posterior, WeightedMisfit
 from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.records import Witness
 from infdim_bayes.linalg.blocks import Block
@@ -73,8 +74,8 @@ class Ensemble:
 class Evaluator:
     """An evaluator solves the model at many positions, and counts the solves and their failures.
 
-    Groups of ranks divide the positions among them. Every solve starts as that of `model(m)` does, so the misfit does
-    not depend on the way to a position.
+    Groups of ranks and workers divide the positions among them. Every solve starts as that of `model(m)` does, so
+    the misfit does not depend on the way to a position.
     """
 
     posterior: Posterior
@@ -119,22 +120,26 @@ class Evaluator:
 
     def _evaluate(self, positions: Block, with_gradients: bool) -> tuple[Ensemble, str]:
         """Return this group's states, and the message of its last failure."""
-        prior, failure = self.posterior.prior, ""
+        prior, forward, failure = self.posterior.prior, self.posterior.forward, ""
         parameters, misfits = prior.center + prior.root(positions), np.full(positions.width, np.inf)
         in_x = prior.space.zeros(positions.width if with_gradients else 0, dual=True)
-        for column in range(positions.width):
-            try:
-                with np.errstate(all="ignore"):
-                    misfits[column], gradient = self._misfit(parameters[column], with_gradients)
-                if gradient is not None:
-                    in_x.array[:, column] = gradient.array[:, 0]
-            except SolveError as error:
-                failure = str(error)
+        with np.errstate(all="ignore"):
+            for column, point in enumerate(forward.at_each(parameters, derivatives=with_gradients)):
+                try:
+                    if isinstance(point, SolveError):
+                        raise point
+                    misfits[column], gradient = self._misfit(parameters[column], point, with_gradients)
+                    if gradient is not None:
+                        in_x.array[:, column] = gradient.array[:, 0]
+                except SolveError as error:
+                    failure = str(error)
         gradients = prior.root_transpose(in_x) if with_gradients else None
         return Ensemble(positions, parameters, misfits, gradients), failure
 
-    def _misfit(self, parameter: Block, with_gradient: bool) -> tuple[float, Block | None]:
-        with self.posterior.misfit_at(parameter, derivatives=with_gradient, limit=MAX_MISFIT) as misfit:
+    def _misfit(
+        self, parameter: Block, point: Linearization, with_gradient: bool
+    ) -> tuple[float, Block | None]:
+        with WeightedMisfit(self.posterior, point, with_gradient, MAX_MISFIT) as misfit:
             if misfit.value < self._least_misfit:
                 self._least_misfit = misfit.value
                 copy, phi = parameter.like(parameter.array.copy()), misfit.value / self.posterior.weight

@@ -1,0 +1,1 @@
+"""The iterative ensemble smoother, which needs forward runs alone."""
