@@ -18,6 +18,18 @@ from petsc4py import PETSc
 
 COLLECTIVES = ["Allreduce", "Reduce", "Bcast", "Barrier", "Allgather", "Gather", "Scatter", "Alltoall"]
 COLLECTIVES += [*map(str.lower, COLLECTIVES), "Allgatherv", "Gatherv", "Scatterv"]
+PETSC_COLLECTIVES = [
+    "VecDot",
+    "VecTDot",
+    "VecMDot",
+    "VecMTDot",
+    "VecNorm",
+    "VecMax",
+    "VecMin",
+    "VecReduceComm",
+]
+PETSC_COLLECTIVES += ["MatAssemblyBegin", "MatAssemblyEnd", "BuildTwoSided", "BuildTwoSidedF"]
+"""Each of these events counts as one collective. PETSc's own count of reductions misses those of MPI 4."""
 
 
 def _size(value: Any) -> int:
@@ -95,11 +107,18 @@ def counted(*, with_petsc: bool = True) -> Iterator[Counter[str]]:
 @contextmanager
 def _petsc_log(counts: Counter[str]) -> Iterator[None]:
     PETSc.Log.begin()
-    event = PETSc.Log.Event("counted")
-    before = event.getPerfInfo()
-    with event:
+    for kind in (PETSc.Vec, PETSc.Mat):  # which registers their events
+        kind().create(MPI.COMM_SELF).destroy()
+    whole = PETSc.Log.Event("counted")
+
+    def totals() -> Counter[str]:
+        log = whole.getPerfInfo()
+        calls = sum(PETSc.Log.Event(name).getPerfInfo()["count"] for name in PETSC_COLLECTIVES)
+        return Counter(
+            collectives=calls, messages=round(log["numMessages"]), bytes=round(log["messageLength"])
+        )
+
+    before = totals()
+    with whole:
         yield
-    spent = {name: value - before[name] for name, value in event.getPerfInfo().items()}
-    found = {"collectives": "numReductions", "messages": "numMessages", "bytes": "messageLength"}
-    counts.update({name: round(spent[key]) for name, key in found.items()})
-    counts["PETSc's messages"] = round(spent["numMessages"])
+    counts.update(totals() - before)

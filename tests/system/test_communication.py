@@ -7,13 +7,16 @@ from dolfinx import fem, mesh
 from traffic import counted
 
 import infdim_bayes as ib
+from infdim_bayes.fem.evaluate import block_of
 from infdim_bayes.fem.geometry.locate import Locator
+from infdim_bayes.io.plotting import pixels
+from infdim_bayes.io.plotting.slicing import patches
 from infdim_bayes.io.results import report
 from infdim_bayes.runtime.exchange.routes import Route
 from infdim_bayes.runtime.exchange.slabs import Lookup, Slabs
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def several_ranks(comm, monkeypatch):
     if comm.size == 1:
         pytest.skip("one rank does not communicate")
@@ -40,7 +43,7 @@ def counts_of_a_job(comm, folder, n, count):
     return found
 
 
-def test_collectives_do_not_grow_with_the_columns_or_the_data(comm, folder):
+def test_collectives_do_not_grow_with_the_columns_or_the_data(comm, folder, several_ranks):
     few, many = (counts_of_a_job(comm, folder / str(count), 8, count) for count in (8, 32))
     for call, counts in many.items():
         assert few[call]["collectives"] > 0
@@ -48,12 +51,27 @@ def test_collectives_do_not_grow_with_the_columns_or_the_data(comm, folder):
             assert counts[name] - few[call][name] < 12, (call, name, few[call], counts)
 
 
-def test_a_point_outside_is_not_sent_to_ranks_that_are_further_away(comm):
+def test_a_point_outside_is_not_sent_to_ranks_that_are_further_away(comm, several_ranks):
     line = mesh.create_unit_interval(comm, 12)
     locator, has_end = Locator(line), line.geometry.x[:, 0].max() == 1
     with counted(with_petsc=False) as counts:
         places = locator.locate(np.full((1000 * has_end, 1), 1.25))
     assert np.allclose(places["distance"], 0.25) and counts["bytes"] == 0
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_rank_0_draws_a_fine_mesh_from_its_pixels(comm, monkeypatch, dim):
+    monkeypatch.setattr(pixels, "PIXELS", 5)
+    monkeypatch.setattr(pixels, "MAX_PAIRS", 7)
+    grid = mesh.create_unit_square(comm, 13, 9) if dim == 2 else mesh.create_unit_cube(comm, 7, 6, 3)
+    field = fem.Function(fem.functionspace(grid, ("Lagrange", 1)))
+    field.interpolate(lambda x: x[0] + 3 * x[1])
+    block = block_of(field)
+    found = patches(block, block.space, [("z", None)])
+    assert len(found) == (comm.rank == 0)
+    for points, values, *_ in found:
+        assert np.allclose(np.abs(np.linalg.det(points[:, 1:] - points[:, :1])), [1 / 25] * 50)
+        assert np.allclose(values[:, :, 0, 0].T, (points.min(axis=1) + 0.1) @ [1, 3])
 
 
 @pytest.mark.split

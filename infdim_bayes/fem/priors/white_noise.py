@@ -50,19 +50,24 @@ class WhiteNoise:
         """Return Gaussian noise, with a column from each numbered child stream of the key. Collective."""
         shares = (self._scales * (self._roots @ key.at(number).normal(self._labels)) for number in numbers)
         return self._assembled(
-            (np.bincount(self._dofs, each.ravel(), self._rows) for each in shares), len(numbers)
+            (np.bincount(self._dofs, each.ravel(), self._rows)[:, None] for each in shares), len(numbers)
         )
 
     def signs(self, key: Key, numbers: range) -> Block:
         """Return noise with the same covariance from Rademacher signs, which are much cheaper to draw. Collective."""
         return self._assembled(self._sums_of_signs(key, numbers), len(numbers))
 
-    def _assembled(self, columns: Iterable[Array], width: int) -> Block:
-        """Return the block of these sums over this rank's cells. The ghosts of all columns travel together."""
+    def _assembled(self, tables: Iterable[Array], width: int) -> Block:
+        """Return the block of these tables of sums over this rank's cells. All their ghosts travel together."""
         noise, owned = self._space.zeros(width, dual=True), self._space.local_size
-        ghosts = np.empty((self._rows - owned, width))
-        for index, column in enumerate(columns):
-            noise.array[:, index], ghosts[:, index] = column[:owned], column[owned:]
+        ghosts, columns = np.empty((self._rows - owned, width)), slice(0, 0)
+        for sums in tables:
+            columns = slice(columns.stop, columns.stop + sums.shape[1])
+            for rows in slices(
+                owned, 2**11
+            ):  # the order of the entries changes, in pieces that fit in the cache
+                noise.array[rows, columns] = sums[rows]
+            ghosts[:, columns] = sums[owned:]
         self._ghosts.add(ghosts, noise.array)
         return noise
 
@@ -76,9 +81,8 @@ class WhiteNoise:
         for batch in range(numbers.start // SIGN_WIDTH, -(-numbers.stop // SIGN_WIDTH)):
             sums = np.zeros((self._rows, SIGN_WIDTH))
             _add_signs(self._labels, key.at(batch).words()[0], roots, scales, dofs, sums, signs)
-            yield from (
-                column for number, column in enumerate(sums.T, batch * SIGN_WIDTH) if number in numbers
-            )
+            first = batch * SIGN_WIDTH
+            yield sums[:, max(numbers.start - first, 0) : numbers.stop - first]
 
 
 @kernel

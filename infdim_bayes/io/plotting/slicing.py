@@ -11,16 +11,9 @@ from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.fem.geometry.boxes import bounding_boxes
 from infdim_bayes.fem.geometry.cell_maps import Cells
 from infdim_bayes.fem.geometry.interpolation import cell_dofs
+from infdim_bayes.io.plotting.pixels import MAX_PATCHES, gathered_patches
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
-
-PIXELS = 300
-"""The cells along each axis of the grid by which patches are thinned: a little under a panel's pixels."""
-MAX_PATCHES = 20_000
-"""If all ranks together have more patches, each thins out those smaller than a pixel.
-
-By judgement, it balances detail against time.
-"""
 
 type Cut = tuple[str, float | None]
 """A plane: the coordinate that is constant on it, and its value. None is halfway."""
@@ -69,11 +62,9 @@ def patches(block: Block, space: FieldSpace, cuts: list[Cut]) -> list[Patches]:
 
     def gathered(corners: Array, axes: str, remark: str = "") -> list[Patches]:
         lower, upper = box[:, ["xyz".index(axis) for axis in axes]]
-        if mesh.comm.allreduce(len(corners)) > MAX_PATCHES and len(axes) > 1:
-            corners = _thinned(corners, lower, upper)
-        if not (found := mesh.comm.gather(corners)):
+        if (found := gathered_patches(mesh.comm, corners, lower, upper)) is None:
             return []
-        points, values = np.split(np.concatenate(found), [len(axes)], axis=2)
+        points, values = np.split(found, [len(axes)], axis=2)
         return [
             Patches(points, values.reshape(*points.shape[:2], block.width, functions.dofmap.bs), axes, remark)
         ]
@@ -113,20 +104,11 @@ def _height(box: Array, axis: str, height: float | None) -> float:
     return (lower + upper) / 2 if height is None else float(np.clip(height, lower + margin, upper - margin))
 
 
-def _thinned(corners: Array, lower: Array, upper: Array) -> Array:
-    """Keep one of the small patches in each pixel, and enlarge it so that it covers the pixel."""
-    pixel, places = np.maximum(upper - lower, 1e-300) / PIXELS, corners[..., : len(lower)]
-    centres, sizes = places.mean(axis=1), (np.ptp(places, axis=1) / pixel).max(axis=1)
-    small = np.flatnonzero(sizes < 1)
-    chosen = small[np.unique(np.floor((centres[small] - lower) / pixel), axis=0, return_index=True)[1]]
-    enlarged, centres = corners[chosen], centres[chosen, None]
-    growth = 4 / np.maximum(sizes[chosen, None, None], 1e-300)
-    enlarged[..., : len(lower)] = centres + (enlarged[..., : len(lower)] - centres) * growth
-    return np.concatenate([enlarged, corners[sizes >= 1]])
-
-
 def _slice(corners: Array, edges: np.ndarray, axis: int, height: float) -> Array:
-    """Return triangles that fan out over each cell's cut with the plane, without that coordinate."""
+    """Return triangles that fan out over each cell's cut with the plane, without that coordinate.
+
+    They start at its centre or, in a tetrahedron, where the values are linear, at one of its corners.
+    """
     above = corners[..., axis] > height
     corners = corners[above.any(axis=1) & ~above.all(axis=1)]
     start, end = corners[:, edges[:, 0]], corners[:, edges[:, 1]]
@@ -139,4 +121,7 @@ def _slice(corners: Array, edges: np.ndarray, axis: int, height: float) -> Array
     cuts = np.take_along_axis(cuts, np.argsort(angles)[..., None], axis=1)
     place = np.arange(len(edges))
     following = np.take_along_axis(cuts, ((place + 1) % count)[..., None], axis=1)
-    return np.stack(np.broadcast_arrays(centres, cuts, following), axis=2)[place < count]
+    is_kept = place < count
+    if corners.shape[1] == 4:
+        centres, is_kept = cuts[:, :1], (place > 0) & (place < count - 1)
+    return np.stack(np.broadcast_arrays(centres, cuts, following), axis=2)[is_kept]
