@@ -57,6 +57,7 @@ nav:
       - running.md
       - tutorial.md
       - input-files.md
+      - tables.md
       - rasters.md
       - steady.md
       - sensors.md

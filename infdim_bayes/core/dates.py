@@ -21,6 +21,9 @@ type TimesLike = Any
 type TimeUnit = str | datetime.timedelta | np.timedelta64
 """A unit of time is a name, such as "day", or a duration."""
 
+MAX_YEARS = 7000
+"""Numbers become dates only within so many years of their start, since Python's calendar ends in 9999."""
+
 _SECONDS = {
     "ns nanosecond": 1e-9,
     "us µs microsecond": 1e-6,
@@ -147,6 +150,16 @@ class Clock:
             )
         return cls(unit, str(time_unit) if isinstance(time_unit, str) else str(unit), start)
 
+    @classmethod
+    def of_unit(cls, unit: str) -> Self | None:
+        """Return the clock that a unit such as "days since 2021-03-01" describes, or None for another unit."""
+        label, since, start = unit.partition(" since ")
+        if not since:
+            return None
+        if length_of(label) is None:
+            raise InputError(f"the times are in {unit!r}, but {label!r} is no fixed length of time")
+        return cls.of_model(np.empty(0), label, start)
+
     def count(self, name: str, times: Times, unit: str | None = None) -> Array:
         """Return times as the model's numbers. Those that are numbers already may have a `unit` of their own.
 
@@ -169,7 +182,7 @@ class Clock:
             return times * (length / self.unit)
         if isinstance(times, pd.DatetimeIndex):
             times = times - self._start_for(name, times)
-        return (times / self.unit).to_numpy(float)
+        return times.total_seconds().to_numpy() / (self.unit.value / 1e9)
 
     def _start_for(self, name: str, dates: pd.DatetimeIndex) -> pd.Timestamp:
         if self.start is None:
@@ -189,4 +202,9 @@ class Clock:
         """Return the dates of the model's numbers, to a microsecond, or None if the clock has no start."""
         if self.start is None or self.unit is None:
             return None
-        return self.start + pd.Index(np.rint(numbers * (self.unit.value / 1000)).astype("m8[us]"))
+        microseconds = np.rint(numbers * (self.unit.value / 1000))
+        if np.abs(microseconds).max(initial=0) > MAX_YEARS * _LENGTHS["year"].value / 1000:
+            raise InputError(
+                f"the times reach over {MAX_YEARS} years from {written(self.start)}, too far for dates"
+            )
+        return self.start.as_unit("us") + pd.Index(microseconds.astype("m8[us]"))

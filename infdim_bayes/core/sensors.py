@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike, NDArray
 
-from infdim_bayes.core.dates import Times, TimesLike, as_times
+from infdim_bayes.core.dates import Clock, Times, TimesLike, as_times
 from infdim_bayes.errors import InputError
 from infdim_bayes.runtime.checks import Array, finite_array, row_name
 
@@ -44,6 +44,9 @@ class Sensors:
         self.name_row = name_row
         self.times = self.shown_times = None if times is None else self._times(times)
         self.units, self.value_units = self._units(units or {})
+        if "t" in self.units and (clock := Clock.of_unit(self.units["t"])):
+            self.times = self.shown_times = clock.dates(np.asarray(self.times))
+            del self.units["t"]
         self.sources = self._indices("sources", sources)
         self.names = None
         if names is not None:

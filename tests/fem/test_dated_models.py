@@ -75,7 +75,8 @@ def test_every_spelling_gives_the_decay_of_implicit_euler(decay):
     hours, in_utc = np.arange(0, 97, 24).astype("m8[h]"), DAYS.tz_localize("UTC")
     for times, at, options in [
         (DAYS, NOON, {}),
-        (DAYS, 1.5, {"time_unit": np.timedelta64(24, "h")}),
+        (DAYS, NOON - DAYS[0], {"time_unit": np.timedelta64(24, "h")}),
+        (DAYS, ib.Points([0.5], times=44283.5, units={"t": "days since 1899-12-30"}), {}),
         (hours, np.timedelta64(36 * 60, "m"), {}),
         (range(5), ib.Points([0.5], times=36, units={"t": "hours"}), {}),
         (range(-1, 4), NOON, {"start": "2021-03-28"}),
@@ -84,8 +85,8 @@ def test_every_spelling_gives_the_decay_of_implicit_euler(decay):
         model = decay(times, at, **{"time_unit": "day"} | options)
         assert_allclose(model(0.0), AT_NOON)
     assert (model.times.tolist(), list(model.dates)) == ([0, 1, 2, 3, 4], list(in_utc))
-    assert decay(DAYS, 36, time_unit="h").sensors.table()["t"][0] == NOON
-    assert decay(DAYS.tz_localize("Europe/Berlin"), 1, time_unit="hours").times.tolist() == [
+    assert decay([0, 96], 36, time_unit="h", start=DAYS[0]).sensors.table()["t"][0] == NOON
+    assert decay(DAYS.tz_localize("Europe/Berlin"), dt.timedelta(1), time_unit="hours").times.tolist() == [
         0,
         24,
         47,
@@ -104,6 +105,7 @@ def test_a_series_in_the_schedule(decay):
 @pytest.mark.parametrize(
     ("times", "at", "options", "message"),
     [
+        (DAYS, 44283.5, {"time_unit": "s"}, "plain numbers"),
         (DAYS, NOON, {}, "pass time_unit="),
         (range(5), dt.timedelta(1), {}, "pass time_unit="),
         (range(5), NOON, {"time_unit": "day"}, "start="),
@@ -129,3 +131,61 @@ def test_a_steady_model_takes_one_date(decay):
     assert_allclose(steady(DAYS[:1])(3.0), 3.0)
     with pytest.raises(ib.InputError, match="several times"):
         steady(DAYS[:2])
+
+
+def labels(figure):
+    return (
+        {label for axes in figure.axes for label in (axes.get_xlabel(), axes.get_ylabel())}
+        if figure
+        else None
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.split
+def test_results_show_dates_units_and_limits_after_saving(comm, folder, decay):
+    dates = DAYS.tz_localize("Europe/Berlin")
+    wide = {
+        "date": dates[1:],
+        "A [g/L <b>$\\a$]": [0.8, 0.65, 0.5, "<0.45"],
+        "B [g/L <b>$\\a$]": [">0.7", 0.63, 0.52, 0.4],
+    }
+    data = ib.read_observations(wide, places={"name": ["A", "B"], "x (km)": [0.25, 0.75]})
+    model = decay(dates, data.sensors, time_unit="day")
+    prior = ib.MaternPrior(decay.space, std=0.5, length=1.0)
+    posterior = ib.Posterior(prior, model, ib.GaussianNoise(data.values, std=0.02))
+    result = ib.laplace(posterior)
+    ib.save(folder / "fit", result)
+    page = (folder / "fit" / "report.html").read_text()
+    for text in (
+        "2021-03-31 00:00:00+02:00",
+        "measured (g/L &lt;b&gt;$\\a$)",
+        "x (km)",
+        "<td>&lt;0.45</td>",
+        "2 of the 8",
+    ):
+        assert text in page
+    again = ib.read_observations(folder / "fit" / "fit.csv", columns={"value": "measured"})
+    assert (again.values.tolist(), list(again.sensors.times)) == (
+        data.values.tolist(),
+        list(data.sensors.times),
+    )
+    assert again.units["value"] == "g/L <b>$\\a$"
+    shown = labels(ib.plot(ib.load(folder / "fit", posterior)))
+    assert comm.rank or shown >= {
+        "x (km)",
+        "date (Europe/Berlin)",
+        "reading (g/L <b>$\\a$)",
+        "predicted value (g/L <b>$\\a$)",
+    }
+    shown = labels(ib.plot(ib.load(folder / "fit", comm=comm), kind="fields"))
+    assert comm.rank or "x (km)" in shown
+    for name, each in (("check", ib.check_fit(result)), ("prediction", ib.predict(result, model))):
+        ib.save(folder / name, each)
+        loaded = ib.load(folder / name, posterior)
+        pd.testing.assert_frame_equal(loaded.table(), each.table())
+        assert list(loaded.table()["t"]) == list(data.sensors.times)
+        ib.export(folder / f"{name}.xlsx", loaded)
+    later = decay(dates + pd.Timedelta(hours=1), data.sensors, time_unit="day")
+    with pytest.raises(ib.InputError, match="another"):
+        ib.load(folder / "fit", ib.Posterior(prior, later, posterior.likelihood)).summary()

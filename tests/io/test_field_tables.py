@@ -4,6 +4,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+import xarray as xr
 
 import infdim_bayes as ib
 
@@ -54,6 +55,9 @@ def test_what_is_no_unit_and_no_column(read):
     assert (data.units, data.sensors.times, data.sensors.points.shape) == ({"x": "km"}, None, (2, 2))
     data = read("x,value,unit,component\n1,2,m,0\n1,3,mg/L,1\n")
     assert (data.units, data.sensors.table()["unit"].tolist()) == ({}, ["m", "mg/L"])
+    assert read("x,value\ndegrees_east,K\n1,2\n").units == {"x": "degrees_east", "value": "K"}
+    variables = xr.Dataset({"x": ("i", [1], {"units": "m"}), "value": ("i", [2], {"units": "K"})})
+    assert ib.read_observations(variables).units == {"x": "m", "value": "K"}
     assert ib.read_observations({"x": ["m", 1], "value": ["1/s", 2]}).units == {"x": "m", "value": "1/s"}
 
 
@@ -111,6 +115,9 @@ LIMITS = {
     "flag of detection": "x,value,detect_flag\n1,0.3,Y\n2,0.01,N\n3,>10,Y\n",
     "flag of censoring": "x,value,censored\n1,0.3,FALSE\n2,0.01,TRUE\n3,10,right\n",
     "column of limits": "x,value,LOD\n1,0.3,0.01\n2,<LOD,0.01\n3,>10,0.01\n",
+    "copy as reported": "x,value,value text\n1,0.3,0.30\n2,0.01,<0.01\n3,10,> 10\n",
+    "status": "x,value,status\n1,0.3,U\n2,0.01,below detection limit\n3,10,above range\n",
+    "never detected": "x,value,Pb,state\n1,0.3,<LOD,ND\n2,<0.01,<LOD,SD\n3,>10,<LOD,ND\n",
     "substitute": "x,value,remark,detection limit\n1,0.3,pump > 5 m,0.01\n2,0.005,not detected,0.01\n3,>10,,\n",
 }
 
@@ -130,6 +137,8 @@ def test_limits_in_memory_and_by_the_users_codes(read):
         pd.DataFrame({"x": 1, "value": [0.3, 0.01, 9999], "qualifier": [None, "<", ">"]}),
     ):
         assert ib.read_observations(table).values.tolist() == expected
+    with pytest.raises(ib.InputError, match="limit"):  # pandas has made NaN of them
+        ib.read_observations(pd.DataFrame({"x": 1, "value": ib.Censored(expected)}, range(3)))
     text, codes = "x,value,rq\n1,0.3,U\n2,0.01,10\n3,9999,L\n", {10: "<", "L": ">", "U": "="}
     assert read(text, columns={"qualifier": "rq"}, qualifiers=codes).values.tolist() == expected
     assert read("x,value,flag\n1,2,<\n", columns={"qualifier": None}).values.tolist() == [2]
@@ -151,6 +160,9 @@ def test_limits_in_memory_and_by_the_users_codes(read):
         ("x,value,flag,Cl,flag\n1,2,,3,<\n", "line 2, column 'flag'.*unclear of which column"),
         ("x,value,Cl,flag\n1,2,3,<\n", "line 2, column 'flag'.*unclear of which column"),
         ("x;value\n1;<1,000\n", "line 2.*is ambiguous"),
+        ("x,value,flag\n1,0.005,<0.01\n", "line 2: the reading 0.005 stands in for '<0.01'"),
+        ("x,value,std\n1,2,1\n2,<1,\n", "line 3, column 'std': a detection limit needs the std"),
+        ("x,value,censored\n1,2,-1\n2,3,1\n", "neither true nor false"),
         ("x,value\n<1,2\n", "line 2, column 'x': '<1' is not a finite number"),
         ("x,value\n1,dry\n", "pass nodata='dry'"),
         ("x,value,unit\n1,2,mg/L\n2,3,µg/L\n", "line 3, column 'unit'.*'µg/L', but others are in 'mg/L'"),
@@ -259,7 +271,11 @@ def test_wide_tables_in_memory_and_in_one_workbook(tmp_path):
     dates = pd.date_range("2021-03-14 06:00", periods=2)
     wide = pd.DataFrame({"Max": [1.5, None], "W1": [2, "<0.5"], 7: [None, 4]}, dates)
     wells = pd.DataFrame({"x": [10, 30, 50], "y": [20, 40, 60]}, ["W1", "Max", "007"])
-    for places in (wells, dict(zip(wells.index, wells.to_numpy(), strict=True))):
+    for places in (
+        wells,
+        ib.Points(wells, names=wells.index),
+        dict(zip(wells.index, wells.to_numpy(), strict=True)),
+    ):
         assert_is_joined(data := ib.read_observations(wide, places=places))
         assert data.dropped == 2
     book = openpyxl.Workbook()

@@ -141,6 +141,7 @@ def test_a_list_of_one_column_joins_no_other(read):
 
 
 def test_durations(read):
+    assert iso(read([1.5], "t (hours since 2021-03-14)")) == ["2021-03-14T01:30:00"]
     assert read(["00:05:00", "30:00:00.5", "1 day, 0:00:01", "4 days", "1.5 h"]).total_seconds().tolist() == [
         300, 108000.5, 86401, 345600, 5400
     ]  # fmt: skip

@@ -55,7 +55,8 @@ class TimeGrid:
         self._clock = Clock.of_model(given, time_unit, start)
         self.times = finite_array("times", self._clock.count("times", given))
         require_same(domain.comm, "times", self.times)
-        self.dates = given if isinstance(given, pd.DatetimeIndex) else None
+        self._was_given_dates = isinstance(given, pd.DatetimeIndex)
+        self.dates = given if self._was_given_dates else None
         if self.dates is None and self.times.ndim == 1:
             self.dates = self._clock.dates(self.times)
         self._shown = given if self.dates is None else self.dates
@@ -96,6 +97,12 @@ class TimeGrid:
             return sensors
         if self._clock.unit is None and not isinstance(given, pd.Index):
             return _with_times(sensors, given)
+        if self._was_given_dates and not isinstance(given, pd.Index) and "t" not in sensors.units:
+            raise InputError(
+                "the model's times are dates, but the sensors' are plain numbers. Say what those count: "
+                'units={"t": "hours"} from the model\'s start, or units={"t": "days since 1899-12-30"} for a '
+                "spreadsheet's serial numbers"
+            )
         times = self._clock.count("the sensors' times", given, sensors.units.get("t"))
         first, last = self.times[[0, -1]] + SLACK * self._lengths[[0, -1]] * [-1, 1]
         if len(bad := np.flatnonzero((times < first) | (times > last))):

@@ -4,7 +4,7 @@ Unpacking a tree makes only plain values and the classes that `stored_as` has de
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from datetime import date, datetime
+from datetime import date, datetime, timezone
 from numbers import Real
 from typing import Any
 
@@ -58,8 +58,19 @@ class Packer:
                 return {"kind": "dict", "items": self._pack_items(value)}
             case np.ndarray():
                 return self._pack_array(value)
+            case pd.DatetimeIndex() if value.tz is not None:
+                offset = value.tz.utcoffset(None)
+                zone = getattr(value.tz, "key", None) or str(timezone(offset) if offset else "UTC")
+                return {
+                    "kind": "zoned dates",
+                    "zone": zone,
+                    "items": self.pack(value.tz_convert(None).to_numpy()),
+                }
             case pd.DataFrame():
-                columns = {str(name): column.to_numpy() for name, column in value.items()}
+                columns = {
+                    str(name): pd.DatetimeIndex(column) if hasattr(column.dtype, "tz") else column.to_numpy()
+                    for name, column in value.items()
+                }
                 return {"kind": "table", "rows": len(value), "items": self._pack_items(columns)}
             case Block():
                 self.blocks.append(value)
@@ -134,6 +145,8 @@ def unpack(
                 return arrays[node["name"]]
             case "labels":
                 return np.array(build(node["items"]), dtype=node["dtype"])
+            case "zoned dates":
+                return pd.DatetimeIndex(build(node["items"]), tz="UTC").tz_convert(node["zone"])
             case "table":
                 return pd.DataFrame(build_items(node), index=range(node["rows"]))
             case "block" if posterior is not None and read_columns is not None:

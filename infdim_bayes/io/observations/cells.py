@@ -2,7 +2,9 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -65,6 +67,15 @@ def parse_number(cell: Cell, decimal_mark: str) -> float:
     if grouped := _GROUPED.fullmatch(plain):
         plain = plain.replace(grouped[1], "")
     return parse_number(plain, decimal_mark) if plain != cell else math.nan
+
+
+def parse_numbers(cells: np.ndarray, decimal_mark: str) -> Array:
+    """Return `parse_number` of each cell. A column of plain numerals is converted at once, which is faster."""
+    with suppress(TypeError, ValueError):
+        text = "\0".join(cells)
+        if len(cells) and _other_mark(decimal_mark) not in text and "_" not in text:
+            return np.fromiter(map(float, text.replace(",", ".").split("\0")), float).reshape(len(cells))
+    return np.array([parse_number(cell, decimal_mark) for cell in cells], float)
 
 
 def _other_mark(decimal_mark: str) -> str:
@@ -172,7 +183,9 @@ class Table:
             InputError: If one has a byte that could not be decoded.
         """
         rows, cells = pd.factorize(self.cells[key])
-        texts = np.array([spelling(cell, decimal_mark) for cell in cells], dtype=object)
+        texts = np.array(
+            [unicodedata.normalize("NFC", spelling(each, decimal_mark)) for each in cells], dtype=object
+        )
         is_decoded = np.array([self.unit != "line" or UNDECODED not in text for text in texts], bool)
         self.require(key, is_decoded[rows], "has a character that is not UTF-8; save the file as UTF-8")
         return texts[rows]
@@ -207,7 +220,7 @@ class Table:
         Raises:
             InputError: For the first cell that is not a finite number, or not one that this column can have.
         """
-        values = np.array([parse_number(cell, decimal_mark) for cell in self.cells[key]])
+        values = parse_numbers(self.cells[key], decimal_mark)
         if not np.isfinite(values).all():
             row = int(np.isfinite(values).argmin())
             cell = self.cells[key][row]
@@ -228,6 +241,6 @@ def _advice(key: str, text: str) -> str:
     """Return what helps with a text that stands in a column of numbers."""
     if _DATE.search(text):
         return ", as the column's first entry is" if key == "t" else f": {DATES_ADVICE}"
-    if key == "value" and not re.search(r"\d|^[<>=]", text):
+    if key == "value" and not re.search(r"\d|^[<>=]|^-?inf", text):
         return f". If it stands for no reading, pass nodata={text[:40]!r}"
     return ""

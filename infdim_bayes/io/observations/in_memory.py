@@ -1,6 +1,7 @@
 """Tables that are in memory: DataFrames, xarray's datasets, dicts of arrays, and arrays."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from infdim_bayes.io.observations.entries.limits import may_qualify
 from infdim_bayes.io.observations.layout import HEADER_LINES, without_descriptions
 from infdim_bayes.io.observations.text_table import MAX_LINES
 from infdim_bayes.io.observations.wanted import Wanted, WantedByName, spellings
-from infdim_bayes.runtime.checks import real_array
+from infdim_bayes.runtime.checks import real_array, without_limits
 from infdim_bayes.runtime.decoding import DATES_ADVICE, is_date
 
 
@@ -39,6 +40,8 @@ def grid_in_memory(given: Any, wanted: Wanted, argument: str) -> Grid:
     cells: dict[int, Column] = {}
     for key, position in positions.items():
         column = columns[position]
+        if column.dtype == np.float64:
+            without_limits(f"column {names[position]!r}", column.to_numpy())
         is_whole = getattr(column.dtype, "tz", None) or not positions.keys() & {"t+1", "clock", "zone"}
         if key == "t" and column.dtype.kind in "mM" and is_whole:
             cells[position] = pd.Index(column).rename(None)
@@ -56,7 +59,19 @@ def grid_in_memory(given: Any, wanted: Wanted, argument: str) -> Grid:
     cells |= {
         i: _cells(each) for i, each in spare.items() if each.dtype.kind not in "fiu" or may_qualify(names[i])
     }
-    return without_descriptions(Grid(names, {}, positions, cells, numeric, rows, "position"))
+    grid = without_descriptions(Grid(names, {}, positions, cells, numeric, rows, "position"))
+    return replace(grid, units=grid.units or _stated_units(given, frame))
+
+
+def _stated_units(given: Any, frame: pd.DataFrame) -> dict[int, str]:
+    """Return the attribute `units` of the variables of xarray or netCDF4 that the frame was made of, by position."""
+    variables = given if isinstance(given, Mapping) else {}
+    units: dict[int, str] = {}
+    for position, name in enumerate(frame.columns):
+        variable: Any = variables.get(name) if name in variables else None
+        unit = variable.attrs.get("units") if hasattr(variable, "attrs") else getattr(variable, "units", None)
+        units |= {position: unit} if isinstance(unit, str) else {}
+    return units
 
 
 def _cells(column: pd.Series) -> np.ndarray:

@@ -12,7 +12,15 @@ import numpy as np
 import pandas as pd
 
 from infdim_bayes.errors import InputError
-from infdim_bayes.io.observations.cells import NUMERIC, Cell, Grid, Positions, has_numbers, spelling
+from infdim_bayes.io.observations.cells import (
+    NUMERIC,
+    Cell,
+    Grid,
+    Positions,
+    has_numbers,
+    is_missing,
+    spelling,
+)
 from infdim_bayes.io.observations.entries.limits import may_qualify
 from infdim_bayes.io.observations.entries.units import describes_time, starts_with_unit, without_brackets
 from infdim_bayes.io.observations.summaries import is_summary, statistic_named
@@ -35,7 +43,7 @@ COMMENT = re.compile(r'^[ \t]*"?#(?!N/A|NAME\?|[A-Z/0]+!).*', re.MULTILINE)
 
 _NUMERAL = re.compile(r"[+-]?\.?\d[\d.eEdD+-]*")
 _ANY_NUMBER = re.compile(r"[+\N{MINUS SIGN}-]?[.,]?\d[\d.,'\seEdD+-]*")
-_DESCRIPTION = re.compile(r"\d+[sdn]|[sdn]|[-=_]{2,}")  # the formats of an RDB file, or a rule
+_DESCRIPTION = re.compile(r"\d+[sdn]|[sdn]|[-=_]*")  # the formats of an RDB file, or a rule
 _PROCESSING = {"", "avg", "smp", "min", "max", "tot", "std"}  # of a logger's samples, below the units
 _STARTS_AS_NUMBER = re.compile(r"[<>=≤≥+\N{MINUS SIGN}.,\s-]*\d")
 
@@ -250,8 +258,12 @@ def without_descriptions(grid: Grid) -> Grid:
     count = 0
     while count < min(len(grid.lines), HEADER_ROWS) and not isinstance(columns.get("t"), pd.Index):
         texts = {key: spelling(column[count]) for key, column in columns.items()}
-        is_rule = all(map(_DESCRIPTION.fullmatch, texts.values()))
-        if not units and not (is_rule and len(max(texts.values(), key=len)) > 1) and _are_units(texts):
+        is_rule = any(texts.values()) and all(map(_DESCRIPTION.fullmatch, texts.values()))
+        if (
+            not units
+            and not (is_rule and any(map(_STARTS_AS_NUMBER.match, texts.values())))
+            and _are_units(texts)
+        ):
             units = {i: without_brackets(spelling(grid.cells[i][count])) for i in grid.positions.values()}
         elif not is_rule and not (units and folded(texts.values()) <= _PROCESSING):
             break
@@ -262,9 +274,11 @@ def without_descriptions(grid: Grid) -> Grid:
 
 def _are_units(texts: dict[str, str]) -> bool:
     """Return whether a row's entries in the columns of numbers are units. That of a reading may be "1" or "1/s"."""
-    is_unit = {key: _is_unit(text) for key, text in texts.items()}
-    has_number = any(map(_STARTS_AS_NUMBER.match, texts.values()))
-    return is_unit.get("x", is_unit.get("t", False)) or (any(is_unit.values()) and not has_number)
+    first = texts.get("x", texts.get("t", ""))
+    if any(map(_STARTS_AS_NUMBER.match, texts.values())):
+        return _is_unit(first)
+    is_word = len(texts) > 1 and re.fullmatch(r"[^\d#]+", first) and not is_missing(first)
+    return bool(is_word) or any(map(_is_unit, texts.values()))
 
 
 def _is_unit(text: str) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
 from infdim_bayes.io.observations.cells import Column, Grid, Table, is_missing
 from infdim_bayes.io.observations.entries.limits import Codes, may_qualify, owner_of, qualifier_marks
@@ -61,7 +62,9 @@ class Places:
 
 
 def as_table_of_places(given: Any, wanted: Wanted) -> Any:
-    """Return a dict from names to coordinates as a table, and anything else as it is."""
+    """Return `Points`, or a dict from names to coordinates, as a table, and anything else as it is."""
+    if isinstance(given, Points):
+        return given.table()
     if not isinstance(given, Mapping) or "x" in wanted.renamed or "x" in spellings(map(str, given)):
         return given
     shapes = {np.shape(each) for each in given.values()}

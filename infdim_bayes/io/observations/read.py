@@ -17,7 +17,7 @@ from infdim_bayes.core.sensors import Points, Sensors, Units
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.geometry.crs import CRSLike, convert_places
 from infdim_bayes.io.files import FilePath, reading
-from infdim_bayes.io.observations.cells import Grid, Mask
+from infdim_bayes.io.observations.cells import Grid, Mask, Table, is_missing
 from infdim_bayes.io.observations.entries.dates import DateOptions, dates_or_durations
 from infdim_bayes.io.observations.entries.limits import checked_codes
 from infdim_bayes.io.observations.in_memory import grid_in_memory
@@ -75,7 +75,7 @@ def read_observations(
     decimal: str | None = None,
     sheet: str | None = None,
     nodata: ArrayLike | Sequence[float | str] | None = None,
-    places: TableLike | None = None,
+    places: TableLike | Points | None = None,
     where: Mapping[str, Any] | None = None,
     units: Units | None = None,
     qualifiers: Mapping[str, str] | None = None,
@@ -102,7 +102,8 @@ def read_observations(
         places: A table of the wells' names and coordinates, or a dict from the ones to the others. The readings
             then have either a column of names, or a row for each time and a column for each well.
         where: Keeps only the rows that have this entry, or one of a list, in each column that it names.
-        units: Supplies or replaces the units of "x", "y", "z", "t" and "value". No number is converted.
+        units: Supplies or replaces the units of "x", "y", "z", "t" and "value". No reading is converted. With
+            such as "days since 1899-12-30" for t, as for a spreadsheet's serial numbers, its numbers become dates.
         qualifiers: What the table's own codes say of a reading, such as `{"K": "<", "L": ">", "U": "="}`.
         dayfirst: Whether 01/02/2021 is the first of February, for a column whose dates do not show it.
         yearfirst: Whether 21/02/01 is the first of February 2021.
@@ -137,6 +138,8 @@ def read_observations(
         chosen = selected_rows(whole, where)
         kept = rows_with_readings(whole, chosen, gaps, codes, decimal)
         table, mark = kept.table, kept.decimal_mark
+        if "std" in table.cells and kept.sides.any():
+            _require_std_at_limits(table.select(kept.sides != 0))
         words = {key: table.texts(key, decimal or ".") for key in ("name", "part") if key in table.cells}
         data = {key: gaps.complete(table, key, mark) for key in ("x", "y", "z", "std") if key in table.cells}
         data |= {
@@ -182,7 +185,10 @@ def _opened(
     """Give a table's columns and what messages call it, and say in the errors of the body where it is from."""
     if not isinstance(source, str | os.PathLike):
         with _introduced("" if argument == "path" else f"{argument}, "):
-            yield grid_in_memory(source, wanted, argument), "the table" if argument == "path" else argument
+            yield (
+                grid_in_memory(source, wanted, argument),
+                "the table" if argument == "path" else "the table of places",
+            )
         return
     with reading(source, MAX_BYTES) as file:
         if file.suffix.lower() not in WORKBOOKS:
@@ -202,11 +208,20 @@ def _introduced(words: str) -> Iterator[None]:
 
 
 def _read_places(
-    source: TableLike, renamed: Mapping[str, str | None], decimal: str | None, nodata: NoData
+    source: TableLike | Points, renamed: Mapping[str, str | None], decimal: str | None, nodata: NoData
 ) -> Places:
     wanted = WantedPlaces({key: renamed[key] for key in "xyz" if key in renamed}, label=renamed.get("name"))
     with _opened(as_table_of_places(source, wanted), "places", wanted, None, decimal) as (grid, origin):
         return places_in(grid, origin, decimal, nodata)
+
+
+def _require_std_at_limits(limits: Table) -> None:
+    for row, cell in enumerate(limits.cells["std"]):
+        if is_missing(cell):
+            raise InputError(
+                f"{limits.place('std', row)}: a detection limit needs the std of the noise too, which says how "
+                "sharp it is; enter that of a reading near the limit, or pass std="
+            )
 
 
 def _name_row(unit: str, origin: str, lines: NDArray[np.int64], row: int) -> str:

@@ -10,7 +10,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from infdim_bayes.errors import InputError
-from infdim_bayes.io.observations.cells import Mask, Table, is_missing, is_number, parse_number, spelling
+from infdim_bayes.io.observations.cells import Mask, Table, is_missing, is_number, parse_numbers, spelling
 from infdim_bayes.io.observations.entries.limits import Codes, split_off_marks
 from infdim_bayes.io.observations.entries.units import starts_with_unit
 from infdim_bayes.io.observations.wanted import well_key
@@ -114,7 +114,7 @@ def rows_with_readings(table: Table, chosen: Mask, nodata: NoData, codes: Codes,
     is_filled = ~np.fromiter(map(is_missing, bare.cells["value"]), bool, len(rows))
     bare, sides, rows = bare.select(is_filled), sides[is_filled], rows[is_filled]
     mark = decimal or bare.decimal_mark()
-    numbers = np.array([parse_number(cell, mark) for cell in bare.cells["value"]], float)
+    numbers = parse_numbers(bare.cells["value"], mark)
     is_kept = ~nodata.among(bare, "value", np.where(sides, np.nan, numbers))
     if not is_kept.any():
         raise InputError(

@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from infdim_bayes.io.observations.cells import Cell, Grid, Mask, is_number, parse_either, spelling
+from infdim_bayes.io.observations.cells import Cell, Grid, Mask, is_missing, is_number, parse_either, spelling
 from infdim_bayes.runtime.checks import Array
 
 type Statistic = Callable[[Array], float]
@@ -32,16 +32,16 @@ def is_summary(grid: Grid, row: Sequence[Cell], position: int, above: Mask) -> b
     """Return whether a row that names a statistic at this position sums up the rows `above`.
 
     It does if it has no place, or if its numbers are that statistic. A well may have the greatest reading by chance,
-    so the place of a minimum or a maximum must fit too. Other statistics are names only in the column of the names.
+    so the place of a minimum or a maximum must fit too. Other statistics are names only in a column of labels.
     """
     statistic, positions = statistic_named(row[position]), grid.positions
     axes = [positions[key] for key in "xyz" if key in positions]
     is_extreme = statistic in (np.min, np.max)
     if not axes and position == positions.get("name"):  # the table of the places decides
         return False
-    if not (is_extreme or position == positions.get("name")) or not axes or statistic is None:
+    if not (is_extreme or position in (0, positions.get("name"))) or not axes or statistic is None:
         return True
-    if not all(is_number(row[axis]) for axis in axes):
+    if any(is_missing(row[axis]) for axis in axes):
         return True
     numbers = partial(_numbers, grid, above)
     has_place = all(_agrees(row[axis], statistic, numbers(axis)) for axis in axes)

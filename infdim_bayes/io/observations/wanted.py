@@ -1,6 +1,7 @@
 """Which columns are sought in a table, and which of its names stand for them."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -296,7 +297,7 @@ class WantedByName(Wanted):
 
 def well_key(name: str) -> str:
     """Return the form in which wells' names are compared. Spreadsheets drop the zeros in front of a number."""
-    key = " ".join(name.casefold().split())
+    key = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     return key.lstrip("0") or "0" if key.isdigit() else key
 
 

@@ -23,7 +23,7 @@ from infdim_bayes.inference.validation.assessment import Objective
 from infdim_bayes.io.drafts import clear_abandoned, drafting, exchange, flush_files
 from infdim_bayes.io.files import FilePath, expanded
 from infdim_bayes.io.plotting.scene import Scene, scene_of
-from infdim_bayes.io.presentation import by_part
+from infdim_bayes.io.presentation import by_part, length_units
 from infdim_bayes.io.results import hdf5
 from infdim_bayes.io.results.export import write_table
 from infdim_bayes.io.results.hdf5 import RESULT
@@ -141,6 +141,7 @@ def _description(result: Result) -> dict[str, Any]:
         "settings": settings,
         "assessment": assessment and assessment.summary() | {"settings": assessment.settings},
         "described": {} if result.prior is None else {"prior": repr(result.prior)},
+        "units": length_units(result),
     }
     if (posterior := result.posterior) is not None:
         names = {"model": type(posterior.model).__name__, "likelihood": type(posterior.likelihood).__name__}

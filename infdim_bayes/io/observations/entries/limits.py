@@ -21,7 +21,7 @@ UNDETECTED = "ND"
 _SIGNS = dict.fromkeys(["<", "<=", "=<", "≤", "⩽", "\N{FULLWIDTH LESS-THAN SIGN}"], "<")
 _SIGNS |= dict.fromkeys([">", ">=", "=>", "≥", "⩾", "\N{FULLWIDTH GREATER-THAN SIGN}"], ">")
 _LETTERS = dict.fromkeys(["u", "uj", "nd", "nn", "bdl", "bql", "brl", "bloq", "blod"], UNDETECTED)
-_LETTERS |= {"lt": "<", "gt": ">", "less than": "<", "greater than": ">"}
+_LETTERS |= {"lt": "<", "gt": ">", "less than": "<", "greater than": ">", "below": "<", "above": ">"}
 _MEASURED = dict.fromkeys(["=", "e", "j"], "=")  # the letters stand for an estimate
 _LIMIT = (
     r" ?(the )?(method |lower |upper )?(limit of \w+|(detection|quanti\w+|reporting|operating|calibration)"
@@ -37,14 +37,16 @@ _QUALIFIED = re.compile(
 
 # These are for the names of columns, `squeezed`.
 _QUALIFIER = re.compile(
-    "qualifier|qual$|^q$|flag|remark|rmk|censor|detect|comment|note|bemerk|vorzeichen|operator|^sign$|symbo+l"
+    "qualifier|qual$|^q$|flag|remark|rmk|censor|detect|comment|note|bemerk|vorzeichen|^sign$|symbo+l"
     "|prefix|belowlo|^nd$|^bdl$"
 )
 _AFFIXES = re.compile(
-    r"(qual(ifier)?s?|q|flags?|f|remarks?|rmk|cd|code|sign|op|lt|mod|prefix|cen(sored)?|nd|lab)*"
+    r"(qual(ifier)?s?|q|flags?|f|remarks?|rmk|cd|code|sign|op|lt|mod|prefix|cen(sored)?|nd|lab|text)*"
 )
-_OF_QUALITY = re.compile("quality|^q[ac]|status")  # there U is "unchecked"
-_TRUE_IF_BELOW = re.compile("cen(sored)?(flag)?$|nondetect|below|^(is)?(nd|bdl)(flag)?$")
+_OF_STATUS = re.compile("quality|^q[ac]|status|^code$|condition")  # there U may be "unchecked"
+_TRUE_IF_BELOW = re.compile(
+    "cen(sored)?(flag)?$|nondetect|below(lo[dq]|detection|limit)|^(is)?(nd|bdl)(flag)?$"
+)
 _TRUE_IF_MEASURED = re.compile("^(is)?detect(ed)?(flag)?$")
 _TRUTHS = dict.fromkeys(["true", "t", "yes", "y", "1"], True) | dict.fromkeys(
     ["false", "f", "no", "n", "0"], False
@@ -67,7 +69,7 @@ def squeezed(name: str) -> str:
 def stems(name: str) -> set[str]:
     """Return the `squeezed` forms in which a column's name appears in the names of those that go with it."""
     whole, bare = squeezed(name), squeezed(split_unit(name)[0])
-    return {whole, bare, re.sub("(measure)?(value|va|a)$", "", bare)} - {""}
+    return {whole, bare, re.sub("(measure)?(value|va|a|num(eric)?)$", "", bare)} - {""}
 
 
 def may_qualify(name: str) -> bool:
@@ -75,11 +77,9 @@ def may_qualify(name: str) -> bool:
     return bool(_QUALIFIER.search(squeezed(name)))
 
 
-def _mark(text: str, codes: Codes, has_words: bool = True) -> str | None:
+def _mark(text: str, codes: Codes) -> str | None:
     """Return the mark that a qualifier stands for, or None. It may be one among several codes, as in "P,<"."""
     text = text.casefold()
-    if not has_words:
-        return _SIGNS.get(text)
     known, plain = _SIGNS | _LETTERS | _MEASURED | dict(codes), text.replace(".", "").strip("* ")
     if mark := known.get(text) or known.get(plain):
         return mark
@@ -91,21 +91,39 @@ def _mark(text: str, codes: Codes, has_words: bool = True) -> str | None:
     return None
 
 
-def _marks_in(column: np.ndarray, name: str, codes: Codes, has_words: bool) -> np.ndarray | None:
-    """Return for each row the mark of its limit or else "", if any row has one."""
-    name = squeezed(name)
+def _marks_in(grid: Grid, position: int, codes: Codes, is_of_limits: bool) -> np.ndarray | None:
+    """Return for each row the mark of its limit or else "", if any row has one.
+
+    Unless the column `is_of_limits`, only what can mean nothing else counts: signs, and phrases such as "not detected".
+    """
+    name = squeezed(grid.names[position])
     below_if = True if _TRUE_IF_BELOW.search(name) else False if _TRUE_IF_MEASURED.search(name) else None
+    rows, cells = pd.factorize(grid.cells[position])
+    texts = [spelling(cell).casefold() for cell in cells]
 
-    def mark(text: str) -> str:
-        if has_words and below_if is not None and text.casefold() not in codes:
-            if text.casefold() in _TRUTHS:
-                return UNDETECTED if _TRUTHS[text.casefold()] == below_if else ""
-            text = {"left": "<", "right": ">"}.get(text.casefold(), text)
-        return (_mark(text, codes, has_words) or "").strip("=")
+    def mark(text: str) -> str | None:
+        if not is_of_limits:
+            is_plain = text in ("nd", "bdl") and _OF_STATUS.search(name)
+            is_phrase = position not in grid.numeric and (_BELOW.fullmatch(text) or _ABOVE.fullmatch(text))
+            return _mark(text, {}) if is_plain or is_phrase else _SIGNS.get(text)
+        if below_if is not None and text not in codes:
+            if text in _TRUTHS:
+                return UNDETECTED if _TRUTHS[text] == below_if else None
+            if is_number(text):
+                raise InputError(
+                    f"the column {grid.names[position]!r} has {text}, which is neither true nor false; "
+                    'say what its codes mean, as with qualifiers={-1: "<", 1: ">"}'
+                )
+            text = {"left": "<", "right": ">"}.get(text, text)
+        return _mark(text, codes)
 
-    rows, cells = pd.factorize(column)
-    marks = np.array([mark(spelling(cell)) for cell in cells], dtype=object)
-    return marks[rows] if any(marks) else None
+    marks = np.array([(mark(text) or "").strip("=") for text in texts], dtype=object)
+    is_of_readings = (
+        not is_of_limits and all(marks) and not _OF_STATUS.search(name) and not set(texts) & set(_SIGNS)
+    )
+    return (
+        marks[rows] if any(marks) and not is_of_readings else None
+    )  # another substance may never be detected
 
 
 def owner_of(grid: Grid, position: int, readings: list[int]) -> int | None:
@@ -138,8 +156,10 @@ def qualifier_marks(grid: Grid, readings: list[int], codes: Codes, is_sought: bo
         name, owner = grid.names[position], owner_of(grid, position, readings) if named is None else None
         if owner is not None and owner not in readings:
             continue
-        is_of_limits = owner is not None or (may_qualify(name) and not _OF_QUALITY.search(squeezed(name)))
-        marks = _marks_in(grid.cells[position], name, codes, is_of_limits or named is not None)
+        is_of_limits = owner is not None or (may_qualify(name) and not _OF_STATUS.search(squeezed(name)))
+        marks = _marks_in(grid, position, codes, is_of_limits or named is not None)
+        if marks is None and is_of_limits and (owner is not None or len(readings) == 1):
+            marks = _marks_of_copies(grid, position, readings[0] if owner is None else owner)
         if marks is None:
             continue
         if owner is None and (
@@ -157,13 +177,35 @@ def qualifier_marks(grid: Grid, readings: list[int], codes: Codes, is_sought: bo
     return found
 
 
+def _marks_of_copies(grid: Grid, position: int, reading: int) -> np.ndarray | None:
+    """Return the marks of a column that repeats readings as they were reported, such as "<0.01" beside 0.01.
+
+    Raises:
+        InputError: If the reading beside such a limit is zero or half of it, and so is a substitute.
+    """
+    marks = np.full(len(grid.lines), "", object)
+    for row, cell in enumerate(grid.cells[position]):
+        if isinstance(cell, str) and cell[:1] in _SIGNS:
+            text, mark = _split(cell, {})
+            value, limit = grid.cells[reading][row], parse_either(text)
+            if mark == "<" and limit != 0 and parse_either(value) in (0, limit / 2):
+                raise InputError(
+                    f"{grid.unit} {grid.lines[row]}: the reading {spelling(value)} stands in for {cell!r}; read "
+                    f'the limit itself, with columns={{"value": "{grid.names[position]}"}} or in the reading\'s cell'
+                )
+            marks[row] = mark if is_missing(value) or parse_either(value) == limit else ""
+    return marks if any(marks) else None
+
+
 def _is_beside(grid: Grid, position: int, reading: int) -> bool:
     """Return whether a column of marks that is not named after any other can only be meant for the readings."""
     bare = [re.sub(r"\d", "", squeezed(name)) for name in grid.names]
     others = grid.numeric - set(grid.positions.values()) - {position}
     if bare[position] and bare.count(bare[position]) > 1:
         return False
-    if not may_qualify(grid.names[position]):  # a sign stands before its number
+    if not may_qualify(grid.names[position]) and not _OF_STATUS.search(
+        bare[position]
+    ):  # a sign stands before its number
         return (
             position == reading - 1 or (position + 1 not in others and position == reading + 1) or not others
         )

@@ -15,7 +15,9 @@ _WORDS = (
 _FACTOR = re.compile(rf"(?:{_PREFIXED}|{_WORDS})(?:\^?-?\d|⁻?[¹²³])?", re.IGNORECASE)
 _BRACKETED = re.compile(r"(.*?)[\s_,]*(?:\[([^\[\]]*)\]|\(([^()]*)\))")
 _SEPARATOR = re.compile(r"\s*[,/_]\s*|\s+(?:in\s+)?")
-_OF_DATES = re.compile(r"(utc|gmt)\b.*|(dd|mm|tt|jj|yy|jjjj|yyyy)[-/.].*|hh:mm.*|ts", re.IGNORECASE)
+_OF_DATES = re.compile(
+    r"(utc|gmt)\b.*|(dd|mm|tt|jj|yy|jjjj|yyyy)[-/.].*|hh:mm.*|ts|\w+ since \d.*", re.IGNORECASE
+)
 
 MAX_NAME = 200
 """No unit is sought in a longer text. It is a generous bound on the name of a column."""
