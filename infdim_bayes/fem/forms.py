@@ -17,6 +17,7 @@ from ufl.algorithms.map_integrands import map_integrand_dags
 from ufl.corealg.multifunction import MultiFunction
 
 from infdim_bayes.errors import InputError
+from infdim_bayes.fem.cell_assembly import CellPattern
 from infdim_bayes.fem.communicators import new_function, sparsity_pattern
 from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.fem.form_cache import compiled, has_several_rules, with_safe_rules
@@ -218,8 +219,14 @@ class MatrixForm(CompiledForm):
         super().__init__(form)
         self._rows, self._columns = rows, columns
 
+    @cached_property
+    def _pattern(self) -> CellPattern | None:
+        return CellPattern.of(self.compiled, self._rows, self._columns)
+
     def allocate(self) -> SparseMatrix:
         """Return a new matrix with this form's sparsity pattern."""
+        if self._pattern:
+            return self._pattern.allocate(self._rows, self._columns)
         leaky = cpp.la.petsc.create_matrix(home_comm(self._rows.comm), sparsity_pattern(self.compiled))
         # The same matrix; DOLFINx's wrapper has one reference too many, and is never freed.
         mat = copy.copy(leaky)
@@ -229,6 +236,9 @@ class MatrixForm(CompiledForm):
     def assemble(self, matrix: SparseMatrix | None = None) -> SparseMatrix:
         """Assemble into `matrix`, which this form allocated, or into a new one."""
         matrix = matrix or self.allocate()
+        if self._pattern:
+            self._pattern.assemble(self.compiled, matrix)
+            return matrix
         matrix.mat.zeroEntries()
         dolfinx.fem.petsc.assemble_matrix(matrix.mat, self.compiled)
         matrix.mat.assemble()

@@ -38,12 +38,17 @@ class Preconditioner:
             vectors = np.eye(len(values))
         return Preconditioner(mass, factor, vectors / np.sqrt(1 + np.maximum(values, 0.0)))
 
+    @property
+    def largest(self) -> float:
+        """The largest eigenvalue of I + F F*."""
+        return float(np.linalg.norm(self.core, axis=0).min(initial=1.0) ** -2)
+
     def __call__(self, residual: Block) -> Block:
         coefficients = []
         for directions, images in reversed(self.updates):
             coefficients.append(directions.pair(self.mass(residual)))
             residual = residual - images @ coefficients[-1]
-        result = self._woodbury(residual)
+        result = self._woodbury(residual) if self.factor.width else residual
         for (directions, images), coefficient in zip(self.updates, reversed(coefficients), strict=True):
             result = result + directions @ (coefficient - images.pair(self.mass(result)))
         return result
@@ -51,8 +56,7 @@ class Preconditioner:
     def _woodbury(self, block: Block) -> Block:
         """Apply (I + F F*)^-1. Where the subtraction would leave no digits, apply its square root twice."""
         roots = np.linalg.norm(self.core, axis=0)[:, None]
-        is_stiff = roots.min(initial=1.0) ** -2 > 1e3 * STIFF
-        for gains in [1 / (1 + roots)] * 2 if is_stiff else [1.0]:
+        for gains in [1 / (1 + roots)] * 2 if self.largest > 1e3 * STIFF else [1.0]:
             block = block - self.factor @ (
                 self.core @ (gains * (self.core.T @ self.factor.pair(self.mass(block))))
             )

@@ -2,16 +2,24 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 from mpi4py import MPI
 from petsc4py import PETSc
 
-from infdim_bayes.linalg.blocks import Block, Space
+from infdim_bayes.linalg.blocks import Block, Space, slices
+from infdim_bayes.linalg.interleaving import deinterleave, interleave
 from infdim_bayes.linalg.spaces import ArraySpace
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import same_ranks
+from infdim_bayes.runtime.compilation import kernel
+from infdim_bayes.runtime.exchange.slabs import Lookup, Slabs
+from infdim_bayes.runtime.simd import LANES, aligned_zeros, load, store, zero_vector
+
+MIN_BATCH = 4
+"""From so many columns on, a product reads the matrix once for several of them, which repays interleaving them."""
 
 _homes: list[MPI.Comm] = []
 
@@ -31,14 +39,71 @@ def home_comm(comm: MPI.Comm) -> MPI.Comm:
     return home
 
 
+class Entries(NamedTuple):
+    """These are the arrays of a matrix in compressed rows. The indices have no sign, for the sake of Numba."""
+
+    starts: np.ndarray
+    columns: np.ndarray
+    values: Array
+
+
+class _Halo(NamedTuple):
+    """This is a copy of a rank's rows, with the ghost columns numbered after the owned ones, and the way to those."""
+
+    entries: Entries
+    ghosts: Lookup
+    ghost_count: int
+    state: int
+    """PETSc's count of the changes to the matrix, when it was copied."""
+
+    @staticmethod
+    def of(mat: PETSc.Mat, earlier: "_Halo | None") -> "_Halo":
+        """Copy the rows. That is collective, unless there is an `earlier` copy, which has the same pattern."""
+        starts, columns, values = mat.getValuesCSR()
+        if earlier is not None:
+            assert len(values) == len(earlier.entries.values), "the pattern has changed"
+            return earlier._replace(entries=earlier.entries._replace(values=values), state=mat.stateGet())
+        first, last = mat.getOwnershipRangeColumn()
+        is_ghost, local = (columns < first) | (columns >= last), columns - first
+        numbers, places = np.unique(columns[is_ghost], return_inverse=True)
+        local[is_ghost] = last - first + places
+        ghosts = Lookup(Slabs(mat.comm.tompi4py(), last - first), numbers)
+        entries = Entries(starts.astype(np.uint32), local.astype(np.uint32), values)
+        return _Halo(entries, ghosts, len(numbers), mat.stateGet())
+
+
 class SparseMatrix:
-    """The matrix of a bilinear form: it takes primal vectors of `columns` to dual vectors of `rows`."""
+    """The matrix of a bilinear form: it takes primal vectors of `columns` to dual vectors of `rows`.
+
+    Attributes:
+        entries: The memory in which PETSc keeps the matrix, if `around` made it.
+    """
+
+    entries: Entries | None = None
+    _halo: _Halo | None = None
 
     def __init__(self, mat: PETSc.Mat, rows: Space, columns: Space) -> None:
         self.mat = mat
         self.rows = rows
         self.columns = columns
         self._idle_vectors = [mat.createVecs()]
+
+    @staticmethod
+    def around(
+        starts: np.ndarray,
+        indices: np.ndarray,
+        values: Array,
+        rows: Space,
+        columns: Space,
+        block_sizes: tuple[int, int],
+    ) -> "SparseMatrix":
+        """Return a matrix on one rank that lives in these arrays, of PETSc's types. Its pattern must not change."""
+        csr = (starts, indices, values)
+        mat = PETSc.Mat().createAIJWithArrays((rows.size, columns.size), csr, comm=rows.comm)
+        mat.setBlockSizes(*block_sizes)
+        matrix, unsigned = SparseMatrix(mat, rows, columns), f"u{indices.itemsize}"
+        matrix.entries = Entries(starts.view(unsigned), indices.view(unsigned), values)
+        return matrix
 
     def __matmul__(self, block: Block) -> Block:
         return Block(self.rows, self.multiply(block.expect(self.columns, dual=False)), dual=True)
@@ -50,7 +115,26 @@ class SparseMatrix:
 
     def multiply(self, values: Array, *, transpose: bool = False) -> Array:
         """Return the product with an array of owned rows, in Fortran order."""
+        is_block = values.shape[1] >= MIN_BATCH and len(values) == self.mat.getLocalSize()[not transpose]
+        if is_block and self.entries is not None:
+            return _block_product(self.entries, values, self.mat.getLocalSize()[transpose], transpose)
+        if is_block and self.mat.comm.size > 1:
+            return self._shared_product(values, transpose)
         return self.by_column(self.mat.multTranspose if transpose else self.mat.mult, values, transpose)
+
+    def _shared_product(self, values: Array, transpose: bool) -> Array:
+        """Return the product on several ranks, with one exchange of ghost rows for all columns."""
+        height, owned = self.mat.getLocalSize()
+        if self._halo is None or self._halo.state != self.mat.stateGet():
+            self._halo = _Halo.of(self.mat, self._halo)
+        entries, ghosts, count, _ = self._halo
+        if not transpose:
+            whole = np.empty((owned + count, values.shape[1]), order="F")
+            whole[:owned], whole[owned:] = values, ghosts(values)
+            return _block_product(entries, whole, height, False)
+        sums = _block_product(entries, values, owned + count, True)
+        ghosts.add(sums[owned:], sums[:owned])
+        return np.asfortranarray(sums[:owned])
 
     def by_column(
         self,
@@ -101,5 +185,46 @@ class SparseMatrix:
 
     def owned_rows(self) -> scipy.sparse.csr_array:
         """Return a copy of this rank's rows, with global column indices."""
-        starts, columns, values = self.mat.getValuesCSR()
+        if self.entries is None:
+            starts, columns, values = self.mat.getValuesCSR()
+        else:
+            starts, columns = (each.astype(PETSc.IntType) for each in self.entries[:2])
+            values = self.entries.values.copy()
         return scipy.sparse.csr_array((values, columns, starts), shape=(len(starts) - 1, self.columns.size))
+
+
+def _block_product(matrix: Entries, values: Array, height: int, transpose: bool) -> Array:
+    """Return the product of the matrix or its transpose, which has so many rows, with `LANES` columns at a time."""
+    values, result = (
+        np.require(values, np.float64, ["F", "W"]),
+        np.empty((height, values.shape[1]), order="F"),
+    )
+    given, products = aligned_zeros(len(values), LANES), aligned_zeros(height, LANES)
+    places = np.arange(max(len(values), height), dtype=np.uint32)
+    for part in slices(values.shape[1], LANES):
+        interleave(places, values.T[part], given)
+        (_multiply_transposed if transpose else _multiply)(matrix, given, products)
+        deinterleave(places, result.T[part], products)
+    return result
+
+
+@kernel
+def _multiply(matrix: Entries, given: Array, products: Array) -> None:
+    """Multiply interleaved vectors by the matrix."""
+    for row in range(len(products)):
+        total = zero_vector()
+        for entry in range(np.uint64(matrix.starts[row]), np.uint64(matrix.starts[row + 1])):
+            total += matrix.values[entry] * load(given, LANES * np.int64(matrix.columns[entry]))
+        store(products, LANES * row, total)
+
+
+@kernel
+def _multiply_transposed(matrix: Entries, given: Array, products: Array) -> None:
+    """Multiply interleaved vectors by the matrix's transpose."""
+    for row in range(len(products)):
+        store(products, LANES * row, zero_vector())
+    for row in range(len(given)):
+        factors = load(given, LANES * row)
+        for entry in range(np.uint64(matrix.starts[row]), np.uint64(matrix.starts[row + 1])):
+            place = LANES * np.int64(matrix.columns[entry])
+            store(products, place, load(products, place) + matrix.values[entry] * factors)

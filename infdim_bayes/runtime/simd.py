@@ -241,3 +241,65 @@ def prefetch(typing: Any, array: Any, place: Any) -> Any:
         builder.call(function, [address, for_reading, into_second_level, as_data])
 
     return types.none(array, types.intp), emit
+
+
+def _vector_address(context: Any, builder: Any, kind: Any, values: Any) -> Any:
+    """Emit the address of `LANES` numbers in an array, for the first two arguments of `load` or `store`."""
+    address = builder.gep(context.make_array(kind)(context, builder, values[0]).data, [values[1]])
+    return builder.bitcast(address, ir.VectorType(context.get_data_type(kind.dtype), LANES).as_pointer())
+
+
+@intrinsic
+def load(typing: Any, storage: Any, index: Any) -> Any:
+    """Return the vector that starts at this entry of a contiguous array, of single or double precision."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        numbers = builder.load(_vector_address(context, builder, storage, values), align=4)
+        return (
+            numbers
+            if storage.dtype == types.float64
+            else builder.fpext(numbers, context.get_value_type(_VECTOR))
+        )
+
+    return _VECTOR(storage, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, storage: Any, index: Any, vector: Any) -> Any:
+    """Write a vector where `load` reads it."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        numbers = values[2]
+        if storage.dtype == types.float32:
+            numbers = builder.fptrunc(numbers, ir.VectorType(ir.FloatType(), LANES))
+        builder.store(numbers, _vector_address(context, builder, storage, values), align=4)
+
+    return types.none(storage, types.intp, vector), emit
+
+
+@intrinsic
+def lane_sum(typing: Any, vector: Any) -> Any:
+    """Return the sum of a vector's lanes."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        total, lane = values[0], ir.IntType(32)
+        while (half := total.type.count // 2) > 0:
+            lanes = (ir.VectorType(lane, half)(list(range(first, first + half))) for first in (0, half))
+            total = builder.fadd(*(builder.shuffle_vector(total, total, each) for each in lanes))
+        return builder.extract_element(total, lane(0))
+
+    return types.float64(vector), emit
+
+
+@intrinsic
+def transpose(typing: Any, tile: Any) -> Any:
+    """Transpose the square matrix whose rows are `LANES` vectors from `local_vectors`, in place."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        first = context.make_array(tile)(context, builder, values[0]).data
+        places = [builder.gep(first, [ir.IntType(64)(lane)]) for lane in range(LANES)]
+        columns = _transposed(builder, [builder.load(each, align=8) for each in places])
+        for column, place in zip(columns, places, strict=True):
+            builder.store(column, place, align=8)
+
+    return types.none(tile), emit

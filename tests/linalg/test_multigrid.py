@@ -298,7 +298,7 @@ def test_the_choice_follows_the_cost_and_the_memory(comm, monkeypatch):
         solver = solver_of(darcy_model(domain, ib.Points([[0.0] * 3]), degree=1), 0.0)
         estimate = solver.matrix.rows.discretization.factor_size.entries
         if solver.is_direct and comm.size == 1:
-            assert 0.4 < 8 * estimate / solver.backend.nbytes < 2.5
+            assert 0.4 < estimate / solver.backend.analysis.symbolic.entries < 2.5
         return solver.method
 
     assert method([22, 22, 22]) == method([130, 130, 3]) == "multifrontal Cholesky"

@@ -51,12 +51,14 @@ class Costs:
         block_speedup: How much cheaper a row of J is when all rows are made together.
         has_cheap_hessian: False where products with the full Hessian cost far more than those with J' J.
         prefers_lbfgs: True where a product with J' J costs as much as a gradient at a new point.
+        solve_speedup: How much cheaper a linear solve is in a wide block than alone, beyond `block_speedup`.
     """
 
     gauss_newton_product: int = 2
     block_speedup: int = 1
     has_cheap_hessian: bool = True
     prefers_lbfgs: bool = False
+    solve_speedup: int = 1
 
     def __add__(self, other: "Costs") -> "Costs":
         """Return the costs of two models that are solved side by side."""
@@ -65,6 +67,7 @@ class Costs:
             max(self.block_speedup, other.block_speedup),
             self.has_cheap_hessian and other.has_cheap_hessian,
             self.prefers_lbfgs or other.prefers_lbfgs,
+            max(self.solve_speedup, other.solve_speedup),
         )
 
 

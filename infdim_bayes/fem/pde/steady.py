@@ -26,6 +26,10 @@ from infdim_bayes.linalg.solvers.selection import SolverChoice
 type Residual = Callable[[StateSymbol, ParameterSymbol, TestSymbol], ufl.Form]
 """This function gives a steady weak form from the state u, the parameter m and the test function v."""
 
+LARGE_STATE, SOLVE_SPEEDUP = 20_000, 6
+"""With so many unknowns a lone solve is bound by reading the factors or the matrix, and one in a block is so many times
+cheaper. The multifrontal solver gave 4 on darcy2d and 6 on darcy3d, with the prior's solves."""
+
 
 class SteadyPDE(PDEModel):
     """This model solves residual(u, m, v) = 0 for all v, and reads the state u at the sensors.
@@ -89,6 +93,8 @@ class SteadyPDE(PDEModel):
         self._uses_reciprocity = self._reciprocity_applies()
         if self._uses_reciprocity:  # the prior's two solves are left, and two sparse products for each source
             self.costs = replace(self.costs, gauss_newton_product=2 + len(self.sources) // 2)
+        elif self.state_space.size >= LARGE_STATE:
+            self.costs = replace(self.costs, solve_speedup=SOLVE_SPEEDUP)
 
     def _reciprocity_applies(self) -> bool:
         """Return whether several sources share their adjoint equations, and the receivers' solutions fit the budget."""

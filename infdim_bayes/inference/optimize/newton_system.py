@@ -1,5 +1,6 @@
 """Newton's linear system in whitened coordinates, solved inexactly by preconditioned conjugate gradients."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,10 +11,12 @@ from infdim_bayes.inference.optimize.hessian_spectrum import data_space_fits, ga
 from infdim_bayes.inference.optimize.stopping import StoppingRule
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.cg import CGResult, Preconditioner, conjugate_gradients
-from infdim_bayes.linalg.solvers.tolerance import TIGHTEST, solve_tolerance
+from infdim_bayes.linalg.solvers.tolerance import SolveTolerance, solve_tolerance
 
 MAX_CG_ITERATIONS = 200
 """For one Newton step. It is a guard on time, and on the memory of two vectors for each iteration."""
+SINGLE_PRECISION = 2.0**-24
+"""The relative error of rounding to single precision."""
 
 
 @dataclass
@@ -42,6 +45,17 @@ class NewtonSystem:
         gradient, mass = point.gradient, self.preconditioner.mass
         return float(np.sqrt(abs(self.preconditioner(gradient).pair(mass(gradient)).item())))
 
+    def _solve_error(self, accuracy: float, largest: float = 0.0) -> float:
+        """Return the relative error that the solves in a Hessian product may have, for that relative accuracy.
+
+        The root of the `largest` eigenvalue magnifies their errors. The gradient at the prior mean stands in for it.
+        """
+        return 0.3 * accuracy / float(np.sqrt(max(self.rule.reference_gradient, largest, 1e4)))
+
+    def rough_products(self) -> AbstractContextManager[SolveTolerance]:
+        """Return the context in which Hessian products have three digits."""
+        return _solves_to(self._solve_error(1e-3))
+
     def second_order_correction(self, here: Evaluation, trial: Evaluation) -> Block:
         """Return the offset that cancels the model's nonlinearity between two points, to follow a curved valley."""
         return self.solve(here, self.tempering * here.nonlinearity_gradient(trial), "search", 1e-4).solution
@@ -51,10 +65,15 @@ class NewtonSystem:
 
         Once CG has cost as much as the whole Jacobian would, the exact Gauss-Newton Hessian becomes the preconditioner.
         """
-        prior = here.posterior.prior
+        prior, floor, energy_floor = (
+            here.posterior.prior,
+            self.rule.max_gradient / 4,
+            self.rule.max_distance / 2,
+        )
+        size = prior.norm(gradient)
 
         def hessian(rtol: float, block: Block) -> Block:
-            with solve_tolerance(rtol):
+            with _solves_to(rtol):
                 return block + self.tempering * here.curvature(prior.mass(block), kind)
 
         def iterate(preconditioner: Preconditioner, rtol: float, limit: int) -> CGResult:
@@ -62,22 +81,28 @@ class NewtonSystem:
                 partial(hessian, rtol),
                 -gradient,
                 preconditioner,
-                goal=forcing * prior.norm(gradient),
-                floor=self.rule.max_gradient / 4,
+                goal=forcing * size,
+                floor=floor,
                 limit=limit,
-                energy_floor=self.rule.max_distance / 2,
+                energy_floor=energy_floor,
             )
 
-        # The gradient at the prior mean stands in for the largest eigenvalue, which magnifies the errors of solves.
-        inner_rtol = 0.3 * forcing / np.sqrt(max(self.rule.reference_gradient, 1e4))
+        # Near the end, the stopping rule asks for less than the forcing term does.
+        needed = max(forcing, min(0.1, min(floor, energy_floor) / (size or 1.0)))
         limit = _products_for_a_jacobian(here)
-        result = iterate(self.preconditioner, inner_rtol, int(min(limit, MAX_CG_ITERATIONS)))
+        result = iterate(self.preconditioner, self._solve_error(needed), int(min(limit, MAX_CG_ITERATIONS)))
         if result.iterations >= limit:
             factor = np.sqrt(self.tempering) * gauss_newton_factor(here, "search", 0.1)
-            again = iterate(Preconditioner.of(factor, prior.mass), TIGHTEST, MAX_CG_ITERATIONS)
+            exact = Preconditioner.of(factor, prior.mass)
+            again = iterate(exact, self._solve_error(needed, exact.largest), MAX_CG_ITERATIONS)
             result = replace(again, iterations=result.iterations + again.iterations)
         self.preconditioner = result.preconditioner
         return result
+
+
+def _solves_to(rtol: float) -> AbstractContextManager[SolveTolerance]:
+    """Let solves have this relative error, from an iteration or from factors in single precision."""
+    return solve_tolerance(rtol, may_round=rtol >= SINGLE_PRECISION)
 
 
 def _products_for_a_jacobian(here: Evaluation) -> float:
@@ -85,5 +110,5 @@ def _products_for_a_jacobian(here: Evaluation) -> float:
     if not data_space_fits(here.posterior):
         return np.inf
     forward = here.posterior.forward
-    speedup = forward.costs.block_speedup
+    speedup = forward.costs.block_speedup * forward.costs.solve_speedup
     return max(forward.size // (forward.costs.gauss_newton_product * speedup), 10 // speedup, 1)

@@ -49,7 +49,8 @@ def step_off_saddle(here: Evaluation, system: NewtonSystem) -> Proposal | None:
 
     dual, before = prior.white_noise(Stream.SADDLE.key(), range(1)), np.inf
     for products in count(1):
-        probe = here.residual_curvature(dual)
+        with system.rough_products():
+            probe = here.residual_curvature(dual)
         dual = prior.mass(preconditioner(probe))
         length = np.sqrt(abs(probe.pair(dual).item()))
         if not length < before / 3:
@@ -87,11 +88,15 @@ def unseen_unknowns(here: Evaluation, fluctuations: Callable[[Key, range], Block
         here: The point at which the derivatives are taken.
         fluctuations: Those of the Gaussian that says how far the unknowns may move.
     """
-    found = [
-        each
-        for each in _without_gradient(here, fluctuations)
-        if np.linalg.norm(here.in_noise_units(here.linearization.jacobian(each.shift))) <= 1e-3
-    ]
+    sides = here.posterior.likelihood.sides
+
+    def is_unseen(unknowns: Unseen) -> bool:
+        changes = here.linearization.jacobian(unknowns.shift)
+        if sides is not None and changes[sides != 0].any():  # a detection limit that holds safely has no pull
+            return False
+        return bool(np.linalg.norm(here.in_noise_units(changes)) <= 1e-3)
+
+    found = list(filter(is_unseen, _without_gradient(here, fluctuations)))
     if len(found) < 2:
         return found
     # A product of such unknowns changes only if all move, and its sign changes if one of them turns back.

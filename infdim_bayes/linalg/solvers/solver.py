@@ -134,7 +134,12 @@ class Solver:
         for part in slices(loads.width):
             self._solve_into(solutions[:, part], values[:, part], transpose)
         is_accurate = self.is_direct or current_tolerance().rtol < 1e-8
-        if is_accurate and loads.width and transpose in self._unverified:
+        if (
+            is_accurate
+            and not current_tolerance().may_round
+            and loads.width
+            and transpose in self._unverified
+        ):
             self._verify(solutions[:, :1], values[:, :1], transpose)
         return Block(self.matrix.columns, solutions)
 

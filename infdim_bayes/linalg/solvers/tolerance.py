@@ -1,4 +1,4 @@
-"""The accuracy that an algorithm asks of the multigrid solves inside it. Direct solves are always exact."""
+"""The accuracy that an algorithm asks of the multigrid solves inside it. Direct solves are exact, unless it says so."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,11 +17,13 @@ class SolveTolerance:
         rtol: The factor by which an iteration must reduce its preconditioned residual.
         may_reuse: Whether the preconditioner of an earlier matrix may serve. Results then depend on the history.
         was_used: Whether any solve in the block was by multigrid, and so was only as accurate as `rtol`.
+        may_round: Whether a direct solve may read its factors in single precision. Inner blocks do not inherit it.
     """
 
     rtol: float = TIGHTEST
     may_reuse: bool = False
     was_used: bool = False
+    may_round: bool = False
 
 
 _current = ContextVar("solve_tolerance", default=SolveTolerance())  # noqa: B039
@@ -33,10 +35,12 @@ def current_tolerance() -> SolveTolerance:
 
 
 @contextmanager
-def solve_tolerance(rtol: float, *, may_reuse: bool = False) -> Iterator[SolveTolerance]:
+def solve_tolerance(
+    rtol: float, *, may_reuse: bool = False, may_round: bool = False
+) -> Iterator[SolveTolerance]:
     """Let the solves within the block stop at this relative error."""
     outer = current_tolerance()
-    inner = SolveTolerance(max(rtol, TIGHTEST), may_reuse or outer.may_reuse)
+    inner = SolveTolerance(max(rtol, TIGHTEST), may_reuse or outer.may_reuse, may_round=may_round)
     try:
         _current.set(inner)
         yield inner

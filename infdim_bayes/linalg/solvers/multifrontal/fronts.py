@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from infdim_bayes.linalg.solvers.multifrontal.dense import Extent, view
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.compilation import subroutine
+from infdim_bayes.runtime.simd import LANES, load, store
 
 type Indices = NDArray[np.uint32]
 """Indices have no sign, so that Numba need not test each for counting from the end."""
@@ -122,8 +123,11 @@ def assemble_panel(
             column = places[j]
             if column >= p:
                 break
-            for i in range(j if symmetric else 0, len(places)):
-                panel[places[i], column] += update[j, i] if transposed else update[i, j]
+            if transposed:
+                for i in range(len(places)):
+                    panel[places[i], column] += update[j, i]
+            else:
+                _add_column(update[:, j], places, j if symmetric else 0, panel[:, column], 0)
         next_child = child.previous_sibling
 
 
@@ -147,10 +151,24 @@ def extend_add(tree: AssemblyTree, front: Front, stack: Array, symmetric: bool) 
             if places[j] < p:
                 in_panel += 1
                 continue
-            column = np.uint64(places[j] - p)
-            for i in range(j if symmetric else in_panel, len(places)):
-                target[np.uint64(places[i] - p), column] += update[i, j]
+            _add_column(update[:, j], places, j if symmetric else in_panel, target[:, places[j] - p], p)
         next_child = child.previous_sibling
+
+
+@subroutine(forceinline=True)
+def _add_column(source: Array, places: Indices, start: int, target: Array, offset: int) -> None:
+    """Add the source's entries from `start` on to the target, at their ascending `places` less the `offset`."""
+    i = start
+    while i + LANES <= len(places):
+        first = np.int64(places[np.uint64(i)]) - offset
+        if places[np.uint64(i + LANES - 1)] - offset == first + LANES - 1:
+            store(target, first, load(target, first) + load(source, i))
+        else:
+            for k in range(LANES):
+                target[np.uint64(places[np.uint64(i + k)] - offset)] += source[np.uint64(i + k)]
+        i += LANES
+    for k in range(np.uint64(i), np.uint64(len(places))):
+        target[np.uint64(places[k] - offset)] += source[k]
 
 
 @subroutine

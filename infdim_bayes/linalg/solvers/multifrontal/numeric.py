@@ -6,6 +6,7 @@ ranks or flat meshes, where the separator is small.
 """
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -14,15 +15,19 @@ from mpi4py import MPI
 from petsc4py import PETSc
 from scipy.linalg import lapack
 
-from infdim_bayes.linalg.solvers.multifrontal import elimination, substitution, takahashi
+from infdim_bayes.linalg.interleaving import deinterleave, interleave
+from infdim_bayes.linalg.solvers.multifrontal import elimination, rounded, substitution, takahashi
 from infdim_bayes.linalg.solvers.multifrontal.symbolic import symbolic_factor
+from infdim_bayes.linalg.solvers.tolerance import current_tolerance
 from infdim_bayes.linalg.sparse import SparseMatrix
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
-from infdim_bayes.runtime.simd import aligned_zeros
+from infdim_bayes.runtime.simd import LANES, aligned_zeros
 
 MAX_SEPARATOR = 8192
 """The Schur complement on so many rows takes half a gigabyte on each rank."""
+MIN_ROUNDED = 500_000
+"""Factors with fewer entries stay in the processor's cache, and gain too little from rounding."""
 
 
 class Analysis:
@@ -102,7 +107,10 @@ class Analysis:
 
     def values(self, matrix: SparseMatrix) -> Array:
         """Return the entries of the local matrix. Collective."""
-        values = matrix.mat.getValuesCSR()[2] if self.comm.size == 1 else self._local(matrix).data
+        if matrix.entries is not None:
+            values = matrix.entries.values
+        else:
+            values = matrix.mat.getValuesCSR()[2] if self.comm.size == 1 else self._local(matrix).data
         assert len(values) == len(self.transposition), "the pattern has changed"
         return values
 
@@ -137,24 +145,29 @@ class Factors:
         self.analysis, self.symmetric = analysis, symmetric
         self._lower = self._upper = np.empty(0)
         self._schur_factors: tuple[Array, ...] = ()
+        self._rounded: list[rounded.RoundedPanels] = []  # the lower panels, and for LU the upper ones
+        self._is_rounded = False
 
     @cached_property
     def nbytes(self) -> float:
         """This is the memory that the factors take on an average rank."""
         analysis = self.analysis
         entries = float(allreduce_sum(analysis.comm, analysis.symbolic.entries)) / analysis.comm.size
-        return 8 * (entries * (2 - self.symmetric) + analysis.separator_size**2)
+        each = 8 if entries < MIN_ROUNDED else 12
+        return each * entries * (2 - self.symmetric) + 8 * analysis.separator_size**2
 
     def factor(self, matrix: SparseMatrix) -> bool:
         """Factor the matrix, and return whether all pivots allowed it."""
         analysis, symbolic = self.analysis, self.analysis.symbolic
         values, stack = analysis.values(matrix), analysis.work(symbolic.stack_size)
+        self._is_rounded = False
         if len(self._lower) < symbolic.entries:
             self._upper = np.empty(symbolic.entries)
             self._lower = self._upper if self.symmetric else np.empty(symbolic.entries)
         structure, local_rows = (symbolic.pattern, symbolic.tree), np.empty(symbolic.size, np.uint32)
         if self.symmetric:
-            works = elimination.factor_cholesky(*structure, values, self._lower, stack, local_rows)
+            columns = aligned_zeros(3 * elimination.NARROW * symbolic.tallest)
+            works = elimination.factor_cholesky(*structure, values, self._lower, stack, local_rows, columns)
         else:
             scratch = local_rows, np.empty(symbolic.tallest, np.int32), np.empty(symbolic.largest_panel)
             transposed = values[analysis.transposition]
@@ -176,29 +189,62 @@ class Factors:
             return scipy.linalg.cho_solve((self._schur_factors[0], False), loads, check_finite=False)
         return scipy.linalg.lu_solve(self._schur_factors, loads, int(transpose), check_finite=False)
 
+    def _rounded_panels(self) -> list[rounded.RoundedPanels]:
+        """Return the lower and the upper panels in single precision. They are made at their first use."""
+        tree = self.analysis.symbolic.tree
+        if not self._is_rounded:
+            shapes = [True] if self.symmetric else [False, True]
+            self._rounded = self._rounded or [rounded.RoundedPanels.empty(tree, each) for each in shapes]
+            for panels, target in zip((self._lower, self._upper), self._rounded, strict=False):
+                rounded.round_panels(tree, panels, target)
+            self._is_rounded = True
+        return [self._rounded[0], self._rounded[-1]]
+
     def solve_into(self, solutions: Array, loads: Array, transpose: bool) -> None:
         """Solve with the matrix or its transpose. Both arrays have this rank's rows, in Fortran order."""
-        analysis, symbolic, width = self.analysis, self.analysis.symbolic, loads.shape[1]
-        lower, upper = (self._upper, self._lower) if transpose else (self._lower, self._upper)
-        if width == 1:
-            forward, back, padded = substitution.forward_vector, substitution.back_vector, 1
-        else:
-            forward, back = substitution.forward_block, substitution.back_block
-            padded = width + -width % substitution.CACHE_LINE
-        rows = analysis.work((symbolic.size + symbolic.tallest) * padded).reshape(-1, padded)
-        work, scratch = rows[: symbolic.size], rows[symbolic.size :]
-        arrays = (work[:, 0], scratch[:, 0]) if width == 1 else (work, scratch)
+        (self._solve_vector if loads.shape[1] == 1 else self._solve_block)(solutions, loads, transpose)
+
+    def _solve_vector(self, solution: Array, load: Array, transpose: bool) -> None:
+        symbolic, steps = self.analysis.symbolic, self.analysis.owned_steps
+        panels: list[Any] = [self._lower, self._upper]
+        forward, back = substitution.forward_vector, substitution.back_vector
+        if current_tolerance().may_round and symbolic.entries >= MIN_ROUNDED:
+            forward, back, panels = rounded.forward_rounded, rounded.back_rounded, self._rounded_panels()
+        spare = (symbolic.tallest + 1) * (LANES + 1)
+        room = self.analysis.work(spare + symbolic.size)
+        scratch, work = room[:spare], room[spare:]
         work[symbolic.pivots :] = 0.0
-        substitution.to_steps(analysis.owned_steps, loads.T, work)
-        forward(symbolic.tree, lower, *arrays)
+        substitution.permute(steps, load.ravel(), work, True)
+        forward(symbolic.tree, panels[transpose], work, scratch)
+        self._solve_on_separator(work[:, None], transpose)
+        back(symbolic.tree, panels[not transpose], work, scratch)
+        substitution.permute(steps, solution[:, 0], work, False)
+
+    def _solve_block(self, solutions: Array, loads: Array, transpose: bool) -> None:
+        symbolic, steps, width = self.analysis.symbolic, self.analysis.owned_steps, loads.shape[1]
+        panels, padded = [self._lower, self._upper], width + -width % substitution.CACHE_LINE
+        rows = self.analysis.work((symbolic.size + symbolic.tallest) * padded).reshape(-1, padded)
+        work, scratch = rows[: symbolic.size], rows[symbolic.size :]
+        work[symbolic.pivots :] = 0.0
+        interleave(steps, np.ascontiguousarray(loads.T), work)
+        substitution.forward_block(
+            symbolic.tree, panels[transpose], work, scratch, self.symmetric or transpose
+        )
+        self._solve_on_separator(work[:, :width], transpose)
+        substitution.back_block(
+            symbolic.tree, panels[not transpose], work, scratch, self.symmetric or not transpose
+        )
+        deinterleave(steps, solutions.T, work)
+
+    def _solve_on_separator(self, work: Array, transpose: bool) -> None:
+        """Replace the loads on the steps that are not eliminated, of which each rank has a share, by the solutions."""
+        analysis = self.analysis
         if analysis.separator_size:
-            shared, own = np.zeros((analysis.separator_size, width)), work[symbolic.pivots :, :width]
+            shared, own = np.zeros((analysis.separator_size, work.shape[1])), work[analysis.symbolic.pivots :]
             shared[analysis.separator_rows] = own
             own[:] = self._solve_schur(allreduce_sum(analysis.comm, shared), transpose)[
                 analysis.separator_rows
             ]
-        back(symbolic.tree, upper, *arrays)
-        substitution.from_steps(analysis.owned_steps, solutions.T, work)
 
     def covariance_diagonal(self, mass: SparseMatrix) -> Array:
         """Return this rank's rows of diag(A^-1 M A^-1), exactly, by selected inversion.

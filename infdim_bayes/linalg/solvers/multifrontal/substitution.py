@@ -6,6 +6,7 @@ pivots' solution. With the two sets of panels exchanged, that solves with the tr
 
 The kernels work in place, on `work`, which has a row for each step. In a block, the right-hand sides lie side by
 side in that row, which is padded to a multiple of `CACHE_LINE`. `scratch` has a row for each row of the tallest front.
+`is_triangular` says that the panels' pivot blocks are lower triangular.
 """
 
 import numpy as np
@@ -28,8 +29,6 @@ LOOKAHEAD = 1024
 That halves the time against a `gemv` for each front. Distances from 512 to 4096 did about as well, on Darcy
 problems in 2D and 3D with 15,000 to 260,000 unknowns.
 """
-TILE = 64
-"""A block is transposed so many rows at a time, which stay in the first-level cache."""
 
 
 @kernel(fastmath={"contract"})
@@ -38,7 +37,7 @@ def forward_vector(tree: AssemblyTree, panels: Array, work: Array, scratch: Arra
     for number in range(len(tree.fronts) - 2):
         front = front_at(tree, number)
         p, panel, loads = front.pivots, view(panels, front.panel), work[front.first :]
-        if _is_zero(loads[:p]):
+        if is_zero(loads[:p]):
             continue
         for i in range(len(panel)):
             scratch[i] = 0.0
@@ -76,7 +75,9 @@ def back_vector(tree: AssemblyTree, panels: Array, work: Array, scratch: Array) 
 
 
 @kernel
-def forward_block(tree: AssemblyTree, panels: Array, work: Array, scratch: Array) -> None:
+def forward_block(
+    tree: AssemblyTree, panels: Array, work: Array, scratch: Array, is_triangular: bool
+) -> None:
     """Substitute forward for a block. A front without loads is passed over, as nearly all are for point sensors."""
     vectors = work.shape[1] // LANES
     rows, gains = as_vectors(work, (len(work), vectors)), as_vectors(scratch, (len(scratch), vectors))
@@ -85,11 +86,11 @@ def forward_block(tree: AssemblyTree, panels: Array, work: Array, scratch: Array
         first, p, r = front.first, front.pivots, len(front.boundary)
         panel, boundary = view(panels, front.panel), front.boundary
         loads = work[first : first + p]
-        if _is_zero(loads):
+        if is_zero(loads):
             continue
         for i in range(0, panel.size, CACHE_LINE):
             prefetch(panel, panel.size + i)  # the next front's
-        _multiply(panel, as_vectors(loads, (p, vectors)), gains)
+        _multiply(panel, as_vectors(loads, (p, vectors)), gains, is_triangular, False)
         for i in range(p):
             for k in range(vectors):
                 rows[first + i, k] = gains[i, k]
@@ -99,7 +100,7 @@ def forward_block(tree: AssemblyTree, panels: Array, work: Array, scratch: Array
 
 
 @kernel
-def back_block(tree: AssemblyTree, panels: Array, work: Array, scratch: Array) -> None:
+def back_block(tree: AssemblyTree, panels: Array, work: Array, scratch: Array, is_triangular: bool) -> None:
     """Substitute back for a block."""
     vectors = work.shape[1] // LANES
     rows, gathered = as_vectors(work, (len(work), vectors)), as_vectors(scratch, (len(scratch), vectors))
@@ -114,11 +115,11 @@ def back_block(tree: AssemblyTree, panels: Array, work: Array, scratch: Array) -
         solutions = work[first : first + p]
         for i in range(0, panel.size, CACHE_LINE):
             prefetch(panel, -i)  # the next front's
-        _multiply(panel.T, gathered, as_vectors(solutions, (p, vectors)))
+        _multiply(panel.T, gathered, as_vectors(solutions, (p, vectors)), False, is_triangular)
 
 
 @subroutine(forceinline=True)
-def _is_zero(loads: Array) -> bool:
+def is_zero(loads: Array) -> bool:
     """Return whether all entries are zero."""
     for load in loads.flat:  # noqa: SIM110, since Numba compiles no generator
         if load != 0.0:
@@ -127,8 +128,8 @@ def _is_zero(loads: Array) -> bool:
 
 
 @subroutine(forceinline=True)
-def _multiply(matrix: Array, block: Array, product: Array) -> None:
-    """Multiply a matrix with the first rows of a block of vectors.
+def _multiply(matrix: Array, block: Array, product: Array, is_lower: bool, is_upper: bool) -> None:
+    """Multiply a matrix, which may be lower or upper trapezoidal, with the first rows of a block of vectors.
 
     Eight rows are summed in registers at a time; the last row stands in for any that are missing. BLAS's `gemm`
     would first pack so thin a block. It was no faster on fronts of any width, with AVX2 or AVX-512.
@@ -136,10 +137,11 @@ def _multiply(matrix: Array, block: Array, product: Array) -> None:
     last = len(matrix) - 1
     sums = local_vectors(8)
     for start in range(0, len(matrix), 8):
+        end = min(start + 8, matrix.shape[1]) if is_lower else matrix.shape[1]
         for k in range(block.shape[1]):
             for i in range(8):
                 sums[i] = zero_vector()
-            for j in range(matrix.shape[1]):
+            for j in range(np.uint64(start * is_upper), np.uint64(end)):
                 term = block[j, k]
                 for i in range(8):
                     sums[i] += matrix[np.uint64(min(start + i, last)), j] * term
@@ -148,23 +150,10 @@ def _multiply(matrix: Array, block: Array, product: Array) -> None:
 
 
 @kernel
-def to_steps(steps: Indices, columns: Array, work: Array) -> None:
-    """Copy each right-hand side, a row of `columns`, to a column of `work`, at these steps. Pad with zeros."""
-    width, size = columns.shape
-    for start in range(0, size, TILE):
-        for j in range(work.shape[1]):
-            for i in range(start, min(start + TILE, size)):
-                work[steps[i], j] = columns[j, i] if j < width else 0.0
-
-
-@kernel
-def from_steps(steps: Indices, columns: Array, work: Array) -> None:
-    """Copy the solutions back, as the reverse of `to_steps`."""
-    width, size = columns.shape
-    for start in range(0, size, TILE):
-        for i in range(start + TILE, min(start + 2 * TILE, size)):
-            for j in range(0, width, CACHE_LINE):
-                prefetch(work, steps[i] * work.shape[1] + j)
-        for j in range(width):
-            for i in range(start, min(start + TILE, size)):
-                columns[j, i] = work[steps[i], j]
+def permute(steps: Indices, vector: Array, work: Array, is_load: bool) -> None:
+    """Copy one right-hand side to `work` at these steps, or else the solution back."""
+    for i in range(len(steps)):
+        if is_load:
+            work[steps[i]] = vector[i]
+        else:
+            vector[i] = work[steps[i]]

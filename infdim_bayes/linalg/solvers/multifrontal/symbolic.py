@@ -1,6 +1,7 @@
 """The symbolic factorisation on one rank: a fill-reducing order, and the assembly tree that it gives.
 
-`fronts.py` defines the words. The ordering is PETSc's approximate minimum degree or METIS's nested dissection.
+`fronts.py` defines the words. The ordering is the best of up to three: PETSc's approximate minimum degree, the
+nested dissection of `dissection.py`, and METIS's.
 """
 
 import hashlib
@@ -11,6 +12,7 @@ import scipy.sparse
 from petsc4py import PETSc
 from scipy.sparse.csgraph import depth_first_order
 
+from infdim_bayes.linalg.solvers.multifrontal.dissection import level_set_order
 from infdim_bayes.linalg.solvers.multifrontal.fronts import (
     BOUNDARY_START,
     FIRST_STEP,
@@ -27,12 +29,14 @@ from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.compilation import kernel
 from infdim_bayes.runtime.weak_tables import WeakTable
 
-DISSECTION_WORK = 60_000
-"""Nested dissection is tried where minimum degree leaves more operations than this for each row.
-
-On Darcy problems it takes 4 to 7 times as long to find. At 6,000 operations for each row, in 2D, it saved a
-quarter of them, which does not repay that; at 280,000, in 3D, it saved two thirds.
-"""
+MIN_DISSECTED = 5000
+"""On fewer rows, dissection by level sets saves too little to repay compiling it."""
+FLAT_WORK = 10, 30
+"""Level sets leave so many times n^1.5 operations on a compact mesh in 2D, which minimum degree did not better on any
+of those tried. It may do so on a thin domain, which has fewer, and on a graph that is no mesh, which has more."""
+METIS_SAVING = 45_000
+"""METIS is tried where it may save more operations than this for each row, since it takes ten times as long as the
+others. On solids it left a quarter of minimum degree's operations at best."""
 MAX_PIVOTS = 320
 """No front has more pivots, since each pivot block is inverted. From 80 to 1280, the time to factor Darcy
 problems of 16,000 and 66,000 unknowns changed by 6 %."""
@@ -67,9 +71,7 @@ class SymbolicFactor:
 
     def __init__(self, matrix: scipy.sparse.csr_array, is_pivot: np.ndarray) -> None:
         self.size, self.pivots = len(is_pivot), int(is_pivot.sum())
-        best = _elimination_tree(matrix, is_pivot, "amd")
-        if best.operations > DISSECTION_WORK * self.size:
-            best = min(best, _elimination_tree(matrix, is_pivot, "metisnd"), key=lambda tree: tree.operations)
+        best = _best_tree(matrix, is_pivot)
         self.operations = best.operations
 
         front_of_step, parents, boundary_sizes = _supernodes(best, self.pivots)
@@ -126,10 +128,25 @@ def _ordered(matrix: scipy.sparse.csr_array, rows: np.ndarray) -> tuple[OrderedP
     ), steps
 
 
-def _elimination_tree(matrix: scipy.sparse.csr_array, is_pivot: np.ndarray, method: str) -> _EliminationTree:
-    """Order the pivots by this method, and find what their elimination costs."""
+def _best_tree(matrix: scipy.sparse.csr_array, is_pivot: np.ndarray) -> _EliminationTree:
+    """Return the tree with the fewest operations, among the orders that are worth finding."""
     inner = matrix if is_pivot.all() else matrix[is_pivot][:, is_pivot]
-    pivots = np.flatnonzero(is_pivot)[_fill_reducing_order(inner, method)]
+    size, trees = inner.shape[0], []
+    if size >= MIN_DISSECTED and (order := level_set_order(inner)) is not None:
+        trees.append(_elimination_tree(matrix, is_pivot, order))
+        if FLAT_WORK[0] <= trees[0].operations / size**1.5 <= FLAT_WORK[1]:
+            return trees[0]
+    trees.append(_elimination_tree(matrix, is_pivot, _fill_reducing_order(inner, "amd")))
+    if min(tree.operations for tree in trees) - trees[-1].operations / 4 > METIS_SAVING * len(is_pivot):
+        trees.append(_elimination_tree(matrix, is_pivot, _fill_reducing_order(inner, "metisnd")))
+    return min(trees, key=lambda tree: tree.operations)
+
+
+def _elimination_tree(
+    matrix: scipy.sparse.csr_array, is_pivot: np.ndarray, order: np.ndarray
+) -> _EliminationTree:
+    """Find what the elimination of the pivots costs, in this order."""
+    pivots = np.flatnonzero(is_pivot)[order]
     pattern, _ = _ordered(matrix, np.concatenate([pivots, np.flatnonzero(~is_pivot)]))
     parents, counts = np.full(len(is_pivot), len(is_pivot)), np.zeros(len(is_pivot), np.int64)
     _count_columns(pattern, parents, counts, np.arange(len(is_pivot)))
