@@ -55,7 +55,14 @@ def test_any_field_comes_back_if_its_nodes_are_centres(comm, folder, suffix, rot
 
 
 @pytest.mark.parametrize("suffix", [".tif", ".nc"])
-@pytest.mark.parametrize("grid", ["resolution", "rotation", NORTH_UP, ROTATED])
+@pytest.mark.parametrize(
+    "grid",
+    [
+        "resolution",
+        ROTATED,
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in ("rotation", NORTH_UP)),
+    ],
+)
 def test_others_find_a_map_at_its_place(comm, folder, top, suffix, grid):
     options = {"resolution": {"resolution": 70}, "rotation": {"resolution": (70, 45), "rotation": -20}}.get(
         grid
@@ -69,6 +76,9 @@ def test_others_find_a_map_at_its_place(comm, folder, top, suffix, grid):
     beyond = np.maximum(np.abs(x - WEST - 500) - 500, np.abs(y - SOUTH - 300) - 300)
     assert np.isfinite(values[beyond <= 0]).all() and np.isnan(values[beyond > 115]).all()
     assert_allclose(values[np.isfinite(values)], plane(x, y)[np.isfinite(values)])
+    if suffix == ".nc" and grid == ROTATED:
+        with xr.open_dataset(path) as file:
+            assert_allclose(np.array(file["crs"].GeoTransform.split(), float), grid.to_gdal())
     assert_is_plane(ib.from_grid(top.function_space, path))
     ib.export(again := folder / "again.tif", top, like=path)
     assert_allclose(opened(again)[:3], [x, y, values])
@@ -128,7 +138,7 @@ def test_every_kind_of_result(comm, folder):
     ib.set_crs(space, UTM)
     ib.save(folder / "saved", approximation)
     spread = ("mean", "std", "lower", "upper")
-    rough = ("mean", *(f"interpolated {name}" for name in spread[1:]))
+    rough = ("map", "mean", *(f"interpolated {name}" for name in spread[1:]))
     positive = ib.Positive(ib.MaternPrior(space, std=1.0, length=0.5))
     for result, names in [
         (ib.find_map(posterior), ("map",)),
@@ -155,6 +165,17 @@ def test_cuts_through_a_solid(comm, folder):
     assert np.isnan(opened(folder / "a.tif", "top at z = -9")[2]).all()
 
 
+@pytest.mark.three_ranks
+def test_a_rank_may_have_no_cells(comm, folder):
+    square = mesh.create_unit_square(comm, 4, 4)
+    kept = mesh.locate_entities(square, 2, lambda x: x[:2].sum(axis=0) < 0.6)
+    space = fem.functionspace(mesh.create_submesh(square, 2, kept)[0], ("P", 1))
+    field = field_of(space, lambda x: x[0] - x[1])
+    ib.export(folder / "a.nc", field, resolution=0.07, rotation=10)
+    assert_allclose(whole(ib.from_grid(space, folder / "a.nc", outside="nearest")), whole(field), atol=1e-12)
+
+
+@pytest.mark.thorough
 def test_names_stay_text(folder, top):
     fields = dict.fromkeys(["x", "a/b <c> & ü", "a_b__c_____", "1"], top)
     for path in (folder / "a.tif", folder / "a.nc"):

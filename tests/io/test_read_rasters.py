@@ -133,6 +133,9 @@ SPELLINGS = {
     "windows": "\ufeff" + ASCII.upper().replace("\n", "\r\n"),
     "commas": ASCII.replace(".", ",").replace(" ", "\t"),
     "wrapped": "\n" + re.sub(r"(\d) ", "\\1\n", ASCII).rstrip(),
+    "indented": "  " + ASCII.replace("\n", "\n  "),
+    "blank lines": ASCII.replace("\n", "\n \n"),
+    "not a number": ASCII.replace(ASCII.split()[12], "-NAN", 1),
     "wide": ASCII.encode("utf-16"),
 }
 
@@ -143,13 +146,24 @@ def test_an_ascii_grid_keeps_its_digits(space, written, name):
     assert_allclose(whole(field) - plane(*nodes(space).T[:2]), 1e-7, rtol=1e-3)
 
 
+def test_every_spelling_of_nan_is_a_gap(comm, written):
+    space = fem.functionspace(mesh.create_rectangle(comm, [[0.5, 0.5], [3.5, 1.5]], [3, 1]), ("P", 1))
+    text = "ncols 4\nnrows 2\nxllcorner 0\nyllcorner 0\ncellsize 1\nNAN -nan Inf 4\n1 nan 2 3\n"
+    assert_allclose(whole(ib.from_grid(space, written(text, "a.asc"), outside=7)), [1, 7, 2, 3, 7, 7, 7, 4])
+
+
 def test_a_damaged_file_is_refused(comm, folder, space, written):
     first = ASCII.splitlines()[6].split()[0]
     data = xr.DataArray(PLANE, {"y": Y[:, 0], "x": X[0]})
     classic = netcdf(comm, folder / "a.nc", data, format="NETCDF3_CLASSIC")
     assert_is_plane(ib.from_grid(space, classic))
     for content, cause in [
-        (ASCII.replace(first, "n/a", 1), "line 7 has 'n/a'"),
+        (ASCII.replace(first, "n/a", 1), "line 7 has 'n/a "),
+        (ASCII.replace(first, "1,051.5", 1), "line 7 has '1,051.5"),
+        (ASCII.replace(first, "1,051", 1), "both points and commas"),
+        (ASCII.replace("ncols 24\nnrows 16", "ncols 16\nnrows 24"), "ncols and nrows swapped"),
+        (ASCII.replace("yllcorner", "yllcenter"), "for both x and y"),
+        (re.sub("xllcorner.*\n", "", ASCII), "one entry xllcorner or xllcenter"),
         (ASCII.replace(first, "", 1), "16 rows of 24 values, but 383 values follow"),
         (classic.read_bytes()[:-4], "damaged or truncated"),
         (netcdf(comm, folder / "b.nc", data).read_bytes()[:-100], "damaged or truncated"),
@@ -213,6 +227,11 @@ def test_coordinates_with_two_axes(space):
     assert_is_plane(ib.from_grid(space, data))
     assert_is_plane(ib.from_grid(space, plane(x, y), x=x, y=y))
     refused("is beyond the grid", space, data[:, :12])
+    mapping = ((), 0, {"GeoTransform": " ".join(map(str, ROTATED.to_gdal()))})
+    turned = xr.DataArray(
+        PLANE, {"y": Y[:, 0], "x": X[0], "crs": mapping}, ("y", "x"), attrs={"grid_mapping": "crs"}
+    )
+    refused("is rotated by its GeoTransform", space, turned)
 
 
 def test_depths_go_down_in_a_solid(comm):
@@ -221,6 +240,7 @@ def test_depths_go_down_in_a_solid(comm):
     grid = xr.Dataset(coords=axes)
     data, (x, y, z) = grid.lev + 10 * grid.y + 100 * grid.x, nodes(solid).T
     assert_allclose(whole(ib.from_grid(solid, data)), 100 * x + 10 * y - z, atol=1e-12)
+    assert_allclose(whole(ib.from_grid(solid, data, band=2)), 100 * x + 10 * y + 0.5)
     assert_allclose(whole(ib.from_grid(solid, data, z=data.lev - 2)), 100 * x + 10 * y + z + 2, atol=1e-12)
 
 
@@ -234,14 +254,15 @@ def test_longitudes_go_round(comm):
     assert_allclose(whole(ib.from_grid(space, sheet)), nodes(space)[:, 0] + 180)
 
 
-@pytest.mark.split
+@pytest.mark.thorough
 def test_a_grid_in_another_system_is_converted(comm, folder, space, placed, written):
     longitude, latitude = centres(DEGREES)
     values, path = plane(*TO_UTM(longitude, latitude)), folder / "a.tif"
     written(pyproj.CRS(4326).to_wkt("WKT1_ESRI"), "a.prj")
     data = xr.DataArray(values, {"latitude": latitude[:, 0], "longitude": longitude[0]})
     text = written(ascii_grid(values, DEGREES @ (0, 16), 0.001), "a.asc")
-    for source in (geotiff(comm, path, values, DEGREES, crs="EPSG:4326"), text, data):
+    stated = data.rename(latitude="y", longitude="x").to_dataset(name="top").assign_attrs(crs="EPSG:4326")
+    for source in (geotiff(comm, path, values, DEGREES, crs="EPSG:4326"), text, data, stated):
         refused("does not overlap.* set_crs", space, source, outside="nearest")
         assert_is_plane(ib.from_grid(placed, source), 1e-5)
         assert_is_plane(ib.from_grid(space, source, crs=UTM), 1e-5)
@@ -297,6 +318,7 @@ def alone():
     return fem.functionspace(mesh.create_unit_square(MPI.COMM_SELF, 7, 5), ("P", 1))
 
 
+@pytest.mark.thorough
 @given(st.integers(0, 2**32), st.integers(2, 12), st.integers(2, 12), st.sampled_from(["linear", "nearest"]))
 def test_small_tiles_give_what_scipy_makes_of_the_whole(alone, seed, columns, rows, method):
     random = np.random.default_rng(seed)

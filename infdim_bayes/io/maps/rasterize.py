@@ -110,8 +110,7 @@ class Rasterizer:
 
     def _values(self, centres: Array, is_needed: np.ndarray) -> tuple[Indices, Array]:
         """Return which centres have values, and those, with the axes (statistic, centre, component)."""
-        places = self._locator.locate(np.nan_to_num(centres))
-        places["distance"][(places["distance"] > 0) | np.isnan(centres[:, 0])] = np.inf
+        places = self._locator.locate_inside(centres)
         rim = np.flatnonzero(is_needed & np.isinf(places["distance"]) & np.isfinite(centres).all(axis=1))
         places[rim] = self._locator.locate(centres[rim])
         rows = np.flatnonzero(np.isfinite(places["distance"]))

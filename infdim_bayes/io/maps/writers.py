@@ -140,11 +140,13 @@ def _write_coordinates(dataset: Any, content: Map) -> tuple[list[str], dict[str,
             variable = dataset.createVariable(name, "f8", ("y", "x") if values.ndim == 2 else name)
             variable[:] = values
             variable.setncatts(_attributes_of_axis(name[0], content))
-    if crs:
-        mapping = dataset.createVariable("crs", "i4")
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of parameters that CF lacks, which the text in crs_wkt has
-            mapping.setncatts(crs.to_cf() | {"spatial_ref": crs.to_wkt()})
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of parameters that CF lacks, which the text in crs_wkt has
+        mapping = crs.to_cf() | {"spatial_ref": crs.to_wkt()} if crs else {}
+    if isinstance(plane := grid.frames[0], Lattice) and plane.is_rotated:  # by which GDAL places it
+        mapping["GeoTransform"] = " ".join(map(repr, plane.geotransform()))
+    if mapping:
+        dataset.createVariable("crs", "i4").setncatts(mapping)
         attrs["grid_mapping"] = "crs"
     return dims, attrs
 

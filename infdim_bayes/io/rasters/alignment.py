@@ -127,7 +127,9 @@ def _crs_of_grid(grid: Grid, mesh_crs: "CRS | None", given: "CRS | None") -> "CR
                 f"{error}. Give the mesh its system with set_crs, and the grid's as crs="
             ) from None
         return given
-    if own is None:
+    if own is None or (
+        given and own.is_engineering
+    ):  # a local system, which GDAL also makes of an unknown one
         if grid.in_degrees:
             return next((each for each in (given, mesh_crs) if each and each.is_geographic), as_crs(4326))
         return given

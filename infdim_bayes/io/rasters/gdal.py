@@ -1,14 +1,10 @@
-"""GeoTIFF and ESRI ASCII rasters, which GDAL reads through rasterio."""
+"""Rasters that GDAL reads, through rasterio."""
 
-import codecs
 import re
-import shutil
-import tempfile
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +13,9 @@ import numpy as np
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.geometry.crs import as_crs
 from infdim_bayes.io.files import parsing
-from infdim_bayes.io.rasters.cf import given_frames
 from infdim_bayes.io.rasters.frames import Frame, Lattice
 from infdim_bayes.io.rasters.grid import Grid, Layer, Request, Window, listed
+from infdim_bayes.io.rasters.labelled import given_frames
 from infdim_bayes.runtime.extras import import_extra
 
 if TYPE_CHECKING:
@@ -31,18 +27,10 @@ DRIVERS = ("GTiff", "AAIGrid", "netCDF", "MEM")
 """An open dataset must have one of these. Others, such as VRT, may name sources anywhere."""
 CACHE_BYTES = 2**25
 """GDAL would keep blocks up to a twentieth of the machine's memory, though each is needed once."""
-_NUMBER = rb"[-+]?+(?:(?:\d++[.,]?+\d*+|[.,]\d++)(?:e[-+]?\d++)?+|nan|inf)"
-_NUMBERS = re.compile(rb"(?:\s*+" + _NUMBER + rb"(?!\S))*+[\s\x1a]*+", re.IGNORECASE)
-_HEADER = re.compile(
-    rb"(?:\s*(?:ncols|nrows|[xy]ll(?:corner|center)|cellsize|d[xy]|nodata_value)[ \t]+"
-    + _NUMBER
-    + rb"(?!\S))*",
-    re.IGNORECASE,
-)
 
 
 @contextmanager
-def _open(file: Path, driver: str, kind: str, **options: str) -> Iterator[Any]:
+def open_dataset(file: Path, driver: str, kind: str, **options: str) -> Iterator[Any]:
     """Open a file with one driver. GDAL would open a mask or overviews beside it with any, so those are checked."""
     rasterio = import_extra("rasterio", PURPOSE)
     for beside in file.parent.iterdir():
@@ -59,57 +47,8 @@ def _open(file: Path, driver: str, kind: str, **options: str) -> Iterator[Any]:
 
 @contextmanager
 def open_geotiff(file: Path, request: Request) -> Iterator[Grid]:
-    with _open(file, "GTiff", "a GeoTIFF") as dataset, grid_of_dataset(dataset, request) as grid:
+    with open_dataset(file, "GTiff", "a GeoTIFF") as dataset, grid_of_dataset(dataset, request) as grid:
         yield grid
-
-
-@contextmanager
-def open_ascii(file: Path, request: Request) -> Iterator[Grid]:
-    """Give the grid of an ESRI ASCII file, in double precision, with the system of the .prj beside it."""
-    projection = next(filter(Path.is_file, map(file.with_suffix, (".prj", ".PRJ"))), None)
-    with ExitStack() as stack:
-        with file.open("rb") as stream:
-            start = stream.read(3)
-        if not start.isalpha():  # GDAL takes neither a byte order mark nor an empty line before the header
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            with (
-                file.open(encoding="utf-16" if is_wide else "utf-8-sig", errors="replace") as lines,
-                (file := folder / "grid.asc").open("w", encoding="utf-8") as copy,
-            ):
-                copy.writelines(line.lstrip() for line in lines)
-            if projection:
-                shutil.copy(projection, folder / "grid.prj")
-        count = _count_values(file)
-        dataset = stack.enter_context(_open(file, "AAIGrid", "an ESRI ASCII grid", DATATYPE="Float64"))
-        if count != dataset.width * dataset.height:
-            raise InputError(
-                f"the header states {dataset.height} rows of {dataset.width} values, but {count} values follow"
-            )
-        grid = stack.enter_context(grid_of_dataset(dataset, request))
-        if projection and not dataset.crs:
-            text = projection.read_text("utf-8-sig", errors="replace").strip()
-            grid = replace(grid, read_crs=partial(as_crs, text, projection.name))
-        yield grid
-
-
-def _count_values(file: Path) -> int:
-    """Count the numbers below the header. GDAL reads a word as zero, and shifts all rows after one that is short."""
-    count, line = 0, 1
-    with file.open("rb") as stream:
-        while text := stream.read(2**20) + stream.readline():
-            start = _end(_HEADER, text, 0) if line == 1 else 0
-            if (end := _end(_NUMBERS, text, start)) < len(text):
-                word, line = text[end:].split()[0].decode(errors="replace"), line + text.count(b"\n", 0, end)
-                raise InputError(
-                    f"line {line} has {word!r:.40}, which is neither a number nor an entry of the header"
-                )
-            count, line = count + len(text[start:].rstrip(b"\x1a").split()), line + text.count(b"\n")
-    return count
-
-
-def _end(pattern: re.Pattern[bytes], text: bytes, start: int) -> int:
-    return match.end() if (match := pattern.match(text, start)) else start
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from numpy.typing import ArrayLike
 from infdim_bayes.errors import InputError
 from infdim_bayes.io.files import FilePath, parsing, reading
 from infdim_bayes.io.rasters import gdal
-from infdim_bayes.io.rasters.cf import grid_of_variables
+from infdim_bayes.io.rasters.esri_ascii import open_ascii
 from infdim_bayes.io.rasters.grid import Grid, Request
+from infdim_bayes.io.rasters.labelled import grid_of_variables
 from infdim_bayes.io.rasters.variables import plain_variable, variables_of
 from infdim_bayes.runtime.checks import measured_array
 
@@ -72,7 +73,7 @@ def _open_file(file: Path, request: Request) -> AbstractContextManager[Grid]:
             "this is a VRT, which names other sources; convert it to a GeoTIFF with gdal_translate"
         )
     if re.search(rb"(?i)\bncols\b", start.replace(b"\0", b"")):
-        return gdal.open_ascii(file, request)
+        return open_ascii(file, request)
     raise InputError("this is not a GeoTIFF, an ESRI ASCII grid or a NetCDF file")
 
 

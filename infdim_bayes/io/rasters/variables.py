@@ -1,7 +1,7 @@
 """One view of the variables of xarray and of netCDF4, and of a plain array. No values are read to make it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -46,6 +46,12 @@ class Labelled:
 
 
 type Variables = dict[str, Labelled]
+"""These are a dataset's variables by their names."""
+type Coordinates = dict[str, Labelled]
+"""These are a variable's coordinates by their axes, x, y and z."""
+
+WHOLE = "/"
+"""Under this name, a variable without values holds the attributes of the dataset itself."""
 
 
 def plain_variable(array: Array) -> Labelled:
@@ -78,12 +84,15 @@ def variables_of(source: Any) -> tuple[Variables, Labelled | None] | None:
         if not root.isopen():
             raise InputError("the netCDF4 dataset is closed; pass its path, or call this while it is open")
         sources = _visible_in(own) | (_below(own) if is_dataset else {})
+        attrs = {key: root.getncattr(key) for key in root.ncattrs()}
     elif hasattr(source, "isel"):
         is_dataset = hasattr(source, "data_vars")
         sources = source.variables if is_dataset else getattr(source, "coords", {})
+        attrs = source.attrs if is_dataset else {}
     else:
         return None
     variables = {str(name): view for name, each in sources.items() if (view := variable_of(each, name))}
+    variables[WHOLE] = replace(plain_variable(np.zeros(())), name=WHOLE, attrs=attrs)
     return variables, None if is_dataset else variable_of(source)
 
 
