@@ -81,7 +81,7 @@ def _split_header(text: str) -> tuple[dict[str, str], int]:
 
 
 def _scan(file: Path) -> tuple[dict[str, str], Counter[int], bool]:
-    """Return the header, how many lines below it have each number of values, and whether GDAL can read the file as it is."""
+    """Return the header, how many lines have each number of values, and whether GDAL can read the file as it is."""
     header: dict[str, str] = {}
     lengths: Counter[int] = Counter()
     line, marks, is_plain = 1, set(), bool(_PLAIN_START.match(_start(file)))

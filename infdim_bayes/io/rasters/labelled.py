@@ -62,10 +62,12 @@ def grid_of_variables(variables: Variables, variable: Labelled | None, request: 
     if "x" not in coordinates or coordinates["x"].attrs is None:
         return grid
     # An idealised model may call lengths lon and lat.
-    in_degrees = in_degrees and (np.abs(grid.span[:, [*map(grid.names.index, "xy")]]) <= [720, 90.001]).all()
+    in_degrees = in_degrees and bool(
+        (np.abs(grid.span[:, [*map(grid.names.index, "xy")]]) <= [720, 90.001]).all()
+    )
     metres = metres_of(coordinates["x"])
     read_crs = partial(crs_of_variable, first, variables, in_degrees, metres)
-    return replace(grid, read_crs=read_crs, in_degrees=bool(in_degrees), metres=metres)
+    return replace(grid, read_crs=read_crs, in_degrees=in_degrees, metres=metres)
 
 
 def given_frames(given: Mapping[str, Any], order: str, shape: tuple[int, ...]) -> list[Frame]:
