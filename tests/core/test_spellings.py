@@ -41,7 +41,9 @@ def test_every_spelling_gives_the_same_draws_and_misfit():
 
 @pytest.mark.parametrize("name", ["covariance", "precision"])
 @pytest.mark.parametrize(
-    "matrix", [lattice(24), sp.block_diag([lattice(8)] * 9)], ids=["connected", "groups"]
+    "matrix",
+    [lattice(24), pytest.param(sp.block_diag([lattice(8)] * 9), marks=pytest.mark.thorough)],
+    ids=["connected", "groups"],
 )
 def test_a_large_sparse_matrix_as_prior_and_as_noise(comm, folder, name, matrix):
     size, random = matrix.shape[0], np.random.default_rng(0)

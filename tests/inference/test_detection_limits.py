@@ -124,11 +124,11 @@ def test_laplace_has_the_mode_and_the_curvature(kind, case):
 @pytest.mark.parametrize(
     ("method", "kind", "case"),
     [
-        ("transport", ib.LogNormalNoise, "mixed"),
         ("transport", ib.GaussianNoise, "30 std below"),
         *(
             pytest.param(*each, marks=pytest.mark.thorough)
             for each in [
+                ("transport", ib.LogNormalNoise, "mixed"),
                 ("transport", ib.GaussianNoise, "only limits"),
                 ("transport", ib.LogNormalNoise, "only limits"),
                 ("smc", ib.LogNormalNoise, "only limits"),
@@ -263,6 +263,12 @@ def test_check_fit_accepts_right_noise_and_finds_a_false_limit(kind):
     )
     wrong = ib.check_fit(ib.laplace(replace(posterior, likelihood=kind(values, std=0.2))))
     assert wrong.suspects == [posterior.likelihood.numbers.argmax()]
+
+
+def test_check_fit_takes_the_result_of_the_smoother():
+    posterior = line(ib.GaussianNoise, 0, 20)
+    found, exact = map(ib.check_fit, [ib.ensemble_smoother(posterior, 20, seed=0), ib.laplace(posterior)])
+    assert_allclose(found.residuals, exact.residuals, atol=0.02)
 
 
 @pytest.mark.thorough

@@ -16,6 +16,7 @@ from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation
 from infdim_bayes.inference.records import Record
 from infdim_bayes.inference.restart.packing import record_of_state, state_in
 from infdim_bayes.inference.results import Result
+from infdim_bayes.inference.sampling.smoother.result import EnsembleDraws
 from infdim_bayes.inference.validation.cross_validation import (
     CANCELLATION,
     LinearisedData,
@@ -107,14 +108,15 @@ class FitCheck(Result):
         return state_in(record, cls.kind)
 
 
-def check_fit(approximation: LaplaceApproximation, *, seed: int = 0) -> FitCheck:
+def check_fit(approximation: LaplaceApproximation | EnsembleDraws, *, seed: int = 0) -> FitCheck:
     """Check the data against the posterior, by leave-one-out residuals and posterior predictive p-values.
 
     The p-values are those of Gelman, Meng and Stern (1996). The model is linearised at the MAP point, which costs one
     linear solve for each eigenpair, and one for each of up to 256 detection limits.
 
     Args:
-        approximation: A Gauss-Newton Laplace approximation that no `budget` has cut short.
+        approximation: A Gauss-Newton Laplace approximation that no `budget` has cut short; or the result of
+            `ensemble_smoother`, whose last linear fit then stands for the model.
         seed: The seed of the draws for the p-value of the whole misfit.
 
     Returns:
@@ -123,12 +125,17 @@ def check_fit(approximation: LaplaceApproximation, *, seed: int = 0) -> FitCheck
     Raises:
         InputError: If the approximation is of another kind, or the noise is correlated and not Gaussian.
     """
+    if isinstance(approximation, EnsembleDraws):
+        approximation = approximation.linearized()
     if (
         not isinstance(approximation, LaplaceApproximation)
         or approximation.hessian == "full"
         or approximation.left_out
     ):
-        raise InputError("check_fit takes a Gauss-Newton Laplace approximation, with its whole spectrum")
+        raise InputError(
+            "check_fit takes a Gauss-Newton Laplace approximation, with its whole spectrum, "
+            "or the result of ensemble_smoother"
+        )
     posterior, model = approximation.posterior, LinearisedData(approximation)
     likelihood, prediction, gradient = posterior.likelihood, model.prediction, model.misfit_gradient
     variances = np.sum(model.covariance_root**2, axis=1)  # of the predictions, under the posterior
