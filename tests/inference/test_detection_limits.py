@@ -343,3 +343,10 @@ def test_model_error_is_exact_for_one_limit_and_never_narrower_for_more():
     whitening = several.whitened(numbers[:, None] + np.eye(6))
     excess = np.linalg.inv(whitening.T @ whitening) - covariance
     assert np.linalg.eigvalsh(excess)[0] > -1e-10 and np.abs(excess[3:]).max() < 1e-10 < excess[0, 0]
+
+
+def test_a_limit_that_holds_safely_is_no_threshold_in_the_model():
+    problem = Scalar(ib.GaussianNoise, ["<0.3"], 0.01)
+    fit = ib.laplace(problem.posterior)
+    assert_allclose([fit.mean, fit.std()], [0, 1], atol=1e-9)
+    assert_allclose(ib.check_fit(fit).p_values, 1 - np.exp(problem.log_evidence) / 2, 1e-3)
