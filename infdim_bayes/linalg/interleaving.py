@@ -1,7 +1,8 @@
 """Copying between a block's columns and rows in which they lie side by side, as kernels on many vectors need them.
 
 `columns` has a row for each vector of the block, as the transpose of its array does. `rows` has a multiple of `LANES`
-columns. Both are contiguous. The unknown number i is in the row `places[i]`.
+columns. Both are contiguous. The unknown number i is in the row `places[i]`. The rows may be in single precision,
+so each vector is multiplied by its entry of `scales` on the way.
 """
 
 import numpy as np
@@ -16,7 +17,7 @@ AHEAD = 32
 
 
 @kernel
-def interleave(places: NDArray[np.uint32], columns: Array, rows: Array) -> None:
+def interleave(places: NDArray[np.uint32], columns: Array, scales: Array, rows: np.ndarray) -> None:
     """Copy the columns into the rows, and pad those with zeros."""
     (width, size), padded, tile = columns.shape, rows.shape[1], local_vectors(LANES)
     whole = size - size % LANES
@@ -24,18 +25,20 @@ def interleave(places: NDArray[np.uint32], columns: Array, rows: Array) -> None:
         for first in range(0, padded, LANES):
             for k in range(LANES):
                 prefetch(columns, (first + k) * size + start + AHEAD)
-                tile[k] = load(columns, (first + k) * size + start) if first + k < width else zero_vector()
+                tile[k] = zero_vector()
+                if first + k < width:
+                    tile[k] = scales[first + k] * load(columns, (first + k) * size + start)
             transpose(tile)
             for k in range(LANES):
                 prefetch(rows, places[min(start + k + AHEAD, size - 1)] * padded + first)
                 store(rows, places[start + k] * padded + first, tile[k])
     for i in range(whole, size):
         for j in range(padded):
-            rows[places[i], j] = columns[j, i] if j < width else 0.0
+            rows[places[i], j] = scales[j] * columns[j, i] if j < width else 0.0
 
 
 @kernel
-def deinterleave(places: NDArray[np.uint32], columns: Array, rows: Array) -> None:
+def deinterleave(places: NDArray[np.uint32], columns: Array, scales: Array, rows: np.ndarray) -> None:
     """Copy the rows back into the columns."""
     (width, size), padded, tile = columns.shape, rows.shape[1], local_vectors(LANES)
     whole = size - size % LANES
@@ -48,7 +51,7 @@ def deinterleave(places: NDArray[np.uint32], columns: Array, rows: Array) -> Non
             for k in range(LANES):
                 if first + k < width:
                     prefetch(columns, (first + k) * size + start + AHEAD)
-                    store(columns, (first + k) * size + start, tile[k])
+                    store(columns, (first + k) * size + start, scales[first + k] * tile[k])
     for i in range(whole, size):
         for j in range(width):
-            columns[j, i] = rows[places[i], j]
+            columns[j, i] = scales[j] * rows[places[i], j]

@@ -200,11 +200,11 @@ def _block_product(matrix: Entries, values: Array, height: int, transpose: bool)
         np.empty((height, values.shape[1]), order="F"),
     )
     given, products = aligned_zeros(len(values), LANES), aligned_zeros(height, LANES)
-    places = np.arange(max(len(values), height), dtype=np.uint32)
+    places, ones = np.arange(max(len(values), height), dtype=np.uint32), np.ones(LANES)
     for part in slices(values.shape[1], LANES):
-        interleave(places, values.T[part], given)
+        interleave(places, values.T[part], ones, given)
         (_multiply_transposed if transpose else _multiply)(matrix, given, products)
-        deinterleave(places, result.T[part], products)
+        deinterleave(places, result.T[part], ones, products)
     return result
 
 

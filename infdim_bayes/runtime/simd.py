@@ -303,3 +303,12 @@ def transpose(typing: Any, tile: Any) -> Any:
             builder.store(column, place, align=8)
 
     return types.none(tile), emit
+
+
+@intrinsic(prefer_literal=True)
+def local_like(typing: Any, vectors: Any, length: Any) -> Any:
+    """Return a list like that of `local_vectors`, of the type that an array of vectors holds."""
+    if not isinstance(length, types.IntegerLiteral):
+        return None
+    signature, emit = _local_array(vectors.dtype, (length,))
+    return signature.return_type(vectors, length), emit

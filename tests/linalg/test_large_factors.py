@@ -4,6 +4,7 @@ import numpy as np
 import problems
 import pytest
 import scipy.sparse
+from helpers import at_vertices
 from numpy.testing import assert_allclose
 from test_solvers import Rows
 
@@ -52,15 +53,16 @@ def test_components_and_lone_rows_are_ordered_and_a_dense_row_is_declined():
 
 
 @pytest.mark.split
-@pytest.mark.parametrize("symmetric", [True, False])
-def test_rounded_factors_have_six_digits_and_are_read_only_on_request(comm, symmetric, all_are_large):
+@pytest.mark.parametrize(("symmetric", "width"), [(True, 1), (False, 1), (True, 19), (False, 3)])
+def test_rounded_factors_have_six_digits_and_are_read_only_on_request(comm, symmetric, width, all_are_large):
     pattern, rng = grid(7, 6, 8), np.random.default_rng(0)
-    space, load = Rows(comm, pattern.shape[0]), rng.standard_normal(pattern.shape[0])
+    space = Rows(comm, pattern.shape[0])
+    load = rng.standard_normal((space.size, width)) * np.logspace(-60, 60, width)
     solver = None
     for _ in range(2):  # the second matrix must not be solved with the first one's rounded factors
         dense = -pattern.toarray() * rng.uniform(0.5, 1, pattern.shape)
         dense = dense + dense.T if symmetric else dense
-        dense += np.diag(1e-3 - dense.sum(axis=1))
+        dense += np.diag(0.1 - dense.sum(axis=1))
         if solver is None:
             solver = space.factored(dense, pattern)
         else:
@@ -73,16 +75,31 @@ def test_rounded_factors_have_six_digits_and_are_read_only_on_request(comm, symm
             for may_round in (True, False):
                 with solve_tolerance(1e-4, may_round=may_round):
                     found = solver.solve(Block(space, load[space.mine], dual=True), transpose=transpose)
-                errors.append(np.abs(found.array[:, 0] - exact[space.mine]).max() / np.abs(exact).max())
+                errors.append(np.max(np.abs(found.array - exact[space.mine]) / np.abs(exact).max(axis=0)))
             assert 1e-10 < errors[0] < 1e-6
             assert errors[1] < 1e-10
 
 
+@pytest.mark.parametrize(("shift", "unit"), [(1e-9, 1.0), (1.0, 1e-60)])
+def test_a_nearly_singular_matrix_and_one_out_of_range_are_not_rounded(comm, shift, unit, all_are_large):
+    dense = -grid(9, 9).toarray()
+    space, dense = Rows(comm, 81), unit * (dense + np.diag(shift - dense.sum(axis=1)))
+    solver, loads = space.factored(dense), Block(space, np.eye(81, 4)[space.mine], dual=True)
+    with solve_tolerance(1e-4, may_round=True) as demand:
+        found = solver.solve(loads)
+    assert not demand.was_used
+    assert np.array_equal(found.array, solver.solve(loads).array)
+
+
+@pytest.mark.thorough
 def test_the_search_takes_the_jacobian_and_resumes_to_the_same_bits(comm, all_are_large, tmp_path):
     known = problems.expected("darcy3d")["meshes"]["8"]["w=1"]
     whole = ib.find_map(problems.darcy3d(comm, 8))
     assert_allclose(whole.cost, known["cost"], rtol=1e-7)
     assert sum(each.cg_iterations for each in whole.history) < 100  # 140 by conjugate gradients alone
+    variance = ib.laplace(whole.posterior, start=whole, tolerance=0.005).variance()
+    probes = problems.expected("darcy3d")["probes"]
+    assert_allclose(at_vertices(variance, probes), known["gauss_newton"]["variance"], rtol=1e-3)
     folder = comm.bcast(tmp_path)
     with pytest.raises(ib.ConvergenceError):
         ib.find_map(problems.darcy3d(comm, 8), max_iterations=4, checkpoint=folder)

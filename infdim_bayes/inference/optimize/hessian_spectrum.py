@@ -67,7 +67,8 @@ class _Solves:
     def __call__(self, compute: Callable[[], Block], eigenvalue: Callable[[float], float]) -> Block:
         """Return the result of `compute`. `eigenvalue` estimates the largest from the result's longest column."""
         while True:
-            with solve_tolerance(self.tolerance / 5 / np.sqrt(self.largest), may_reuse=True) as demand:
+            rtol = self.tolerance / 5 / np.sqrt(self.largest)
+            with solve_tolerance(rtol, may_reuse=True, may_round=True) as demand:
                 result = compute()
             if all_ranks(self.posterior.comm, not demand.was_used):
                 return result

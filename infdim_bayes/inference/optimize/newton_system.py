@@ -15,8 +15,6 @@ from infdim_bayes.linalg.solvers.tolerance import SolveTolerance, solve_toleranc
 
 MAX_CG_ITERATIONS = 200
 """For one Newton step. It is a guard on time, and on the memory of two vectors for each iteration."""
-SINGLE_PRECISION = 2.0**-24
-"""The relative error of rounding to single precision."""
 
 
 @dataclass
@@ -54,7 +52,7 @@ class NewtonSystem:
 
     def rough_products(self) -> AbstractContextManager[SolveTolerance]:
         """Return the context in which Hessian products have three digits."""
-        return _solves_to(self._solve_error(1e-3))
+        return solve_tolerance(self._solve_error(1e-3), may_round=True)
 
     def second_order_correction(self, here: Evaluation, trial: Evaluation) -> Block:
         """Return the offset that cancels the model's nonlinearity between two points, to follow a curved valley."""
@@ -73,7 +71,7 @@ class NewtonSystem:
         size = prior.norm(gradient)
 
         def hessian(rtol: float, block: Block) -> Block:
-            with _solves_to(rtol):
+            with solve_tolerance(rtol, may_round=True):
                 return block + self.tempering * here.curvature(prior.mass(block), kind)
 
         def iterate(preconditioner: Preconditioner, rtol: float, limit: int) -> CGResult:
@@ -98,11 +96,6 @@ class NewtonSystem:
             result = replace(again, iterations=result.iterations + again.iterations)
         self.preconditioner = result.preconditioner
         return result
-
-
-def _solves_to(rtol: float) -> AbstractContextManager[SolveTolerance]:
-    """Let solves have this relative error, from an iteration or from factors in single precision."""
-    return solve_tolerance(rtol, may_round=rtol >= SINGLE_PRECISION)
 
 
 def _products_for_a_jacobian(here: Evaluation) -> float:

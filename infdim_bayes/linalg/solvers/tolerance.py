@@ -16,7 +16,7 @@ class SolveTolerance:
     Attributes:
         rtol: The factor by which an iteration must reduce its preconditioned residual.
         may_reuse: Whether the preconditioner of an earlier matrix may serve. Results then depend on the history.
-        was_used: Whether any solve in the block was by multigrid, and so was only as accurate as `rtol`.
+        was_used: Whether any solve in the block was by multigrid or rounded, and so only as accurate as `rtol`.
         may_round: Whether a direct solve may read its factors in single precision. Inner blocks do not inherit it.
     """
 

@@ -28,6 +28,11 @@ MAX_SEPARATOR = 8192
 """The Schur complement on so many rows takes half a gigabyte on each rank."""
 MIN_ROUNDED = 500_000
 """Factors with fewer entries stay in the processor's cache, and gain too little from rounding."""
+VECTOR_ERROR, BLOCK_ERROR = 2.0**-24, 2.0**-22
+"""The relative errors of solves with the rounded factors: that of single precision, and more for its sums."""
+MAX_GROWTH = 1e7
+"""If the equilibrated matrix magnifies a uniform load by more, the factors are not rounded. A nearly null vector, as of
+a body that is barely held, would then swamp the rest of a solution. Diffusion on a million unknowns gives 1e6."""
 
 
 class Analysis:
@@ -146,21 +151,28 @@ class Factors:
         self._lower = self._upper = np.empty(0)
         self._schur_factors: tuple[Array, ...] = ()
         self._rounded: list[rounded.RoundedPanels] = []  # the lower panels, and for LU the upper ones
-        self._is_rounded = False
+        self._may_round: bool | None = False  # None until it is known
+        self._scale = np.empty((0, 1))  # the root of the diagonal
 
     @cached_property
     def nbytes(self) -> float:
         """This is the memory that the factors take on an average rank."""
-        analysis = self.analysis
-        entries = float(allreduce_sum(analysis.comm, analysis.symbolic.entries)) / analysis.comm.size
-        each = 8 if entries < MIN_ROUNDED else 12
-        return each * entries * (2 - self.symmetric) + 8 * analysis.separator_size**2
+        each = 8 if self._entries < MIN_ROUNDED else 12
+        return each * self._entries * (2 - self.symmetric) + 8 * self.analysis.separator_size**2
+
+    @cached_property
+    def _entries(self) -> float:
+        """This is the size of one set of panels on an average rank."""
+        return (
+            float(allreduce_sum(self.analysis.comm, self.analysis.symbolic.entries)) / self.analysis.comm.size
+        )
 
     def factor(self, matrix: SparseMatrix) -> bool:
         """Factor the matrix, and return whether all pivots allowed it."""
         analysis, symbolic = self.analysis, self.analysis.symbolic
         values, stack = analysis.values(matrix), analysis.work(symbolic.stack_size)
-        self._is_rounded = False
+        if self._entries >= MIN_ROUNDED:
+            self._may_round, self._scale = None, np.sqrt(np.abs(matrix.diagonal()))[:, None]
         if len(self._lower) < symbolic.entries:
             self._upper = np.empty(symbolic.entries)
             self._lower = self._upper if self.symmetric else np.empty(symbolic.entries)
@@ -189,52 +201,73 @@ class Factors:
             return scipy.linalg.cho_solve((self._schur_factors[0], False), loads, check_finite=False)
         return scipy.linalg.lu_solve(self._schur_factors, loads, int(transpose), check_finite=False)
 
-    def _rounded_panels(self) -> list[rounded.RoundedPanels]:
-        """Return the lower and the upper panels in single precision. They are made at their first use."""
-        tree = self.analysis.symbolic.tree
-        if not self._is_rounded:
-            shapes = [True] if self.symmetric else [False, True]
-            self._rounded = self._rounded or [rounded.RoundedPanels.empty(tree, each) for each in shapes]
-            for panels, target in zip((self._lower, self._upper), self._rounded, strict=False):
-                rounded.round_panels(tree, panels, target)
-            self._is_rounded = True
-        return [self._rounded[0], self._rounded[-1]]
+    def _round(self) -> bool:
+        """Round the panels, and return whether the matrix's range and condition allow their use."""
+        tree, comm, scale = self.analysis.symbolic.tree, self.analysis.comm, self._scale
+        if not all_ranks(comm, ((scale > 1e-10) & (scale < 1e10)).all()):
+            return False
+        shapes = [True] if self.symmetric else [False, True]
+        self._rounded = self._rounded or [rounded.RoundedPanels.empty(tree, each) for each in shapes]
+        for panels, target in zip((self._lower, self._upper), self._rounded, strict=False):
+            rounded.round_panels(tree, panels, target)
+        solution = np.empty_like(scale)
+        self._solve_vector(solution, scale, False, True)
+        return all_ranks(comm, (np.abs(solution) * scale <= MAX_GROWTH).all())
 
     def solve_into(self, solutions: Array, loads: Array, transpose: bool) -> None:
-        """Solve with the matrix or its transpose. Both arrays have this rank's rows, in Fortran order."""
-        (self._solve_vector if loads.shape[1] == 1 else self._solve_block)(solutions, loads, transpose)
+        """Solve with the matrix or its transpose. Both arrays have this rank's rows, in Fortran order.
 
-    def _solve_vector(self, solution: Array, load: Array, transpose: bool) -> None:
+        The factors are read in single precision where the `solve_tolerance` in force allows that.
+        """
+        demand, is_vector = current_tolerance(), loads.shape[1] == 1
+        is_rounded = demand.may_round and demand.rtol >= (VECTOR_ERROR if is_vector else BLOCK_ERROR)
+        if is_rounded and self._may_round is None:
+            self._may_round = self._round()
+        is_rounded = is_rounded and bool(self._may_round)
+        demand.was_used |= is_rounded
+        (self._solve_vector if is_vector else self._solve_block)(solutions, loads, transpose, is_rounded)
+
+    def _panels(self, transpose: bool, is_rounded: bool) -> list[Any]:
+        """Return the panels for the way up the tree, and those for the way down."""
+        panels = [self._rounded[0], self._rounded[-1]] if is_rounded else [self._lower, self._upper]
+        return panels[::-1] if transpose else panels
+
+    def _solve_vector(self, solution: Array, load: Array, transpose: bool, is_rounded: bool) -> None:
         symbolic, steps = self.analysis.symbolic, self.analysis.owned_steps
-        panels: list[Any] = [self._lower, self._upper]
-        forward, back = substitution.forward_vector, substitution.back_vector
-        if current_tolerance().may_round and symbolic.entries >= MIN_ROUNDED:
-            forward, back, panels = rounded.forward_rounded, rounded.back_rounded, self._rounded_panels()
-        spare = (symbolic.tallest + 1) * (LANES + 1)
+        (up, down), spare = self._panels(transpose, is_rounded), (symbolic.tallest + 1) * (LANES + 1)
         room = self.analysis.work(spare + symbolic.size)
         scratch, work = room[:spare], room[spare:]
         work[symbolic.pivots :] = 0.0
         substitution.permute(steps, load.ravel(), work, True)
-        forward(symbolic.tree, panels[transpose], work, scratch)
+        (rounded.forward_rounded if is_rounded else substitution.forward_vector)(
+            symbolic.tree, up, work, scratch
+        )
         self._solve_on_separator(work[:, None], transpose)
-        back(symbolic.tree, panels[not transpose], work, scratch)
+        (rounded.back_rounded if is_rounded else substitution.back_vector)(symbolic.tree, down, work, scratch)
         substitution.permute(steps, solution[:, 0], work, False)
 
-    def _solve_block(self, solutions: Array, loads: Array, transpose: bool) -> None:
-        symbolic, steps, width = self.analysis.symbolic, self.analysis.owned_steps, loads.shape[1]
-        panels, padded = [self._lower, self._upper], width + -width % substitution.CACHE_LINE
-        rows = self.analysis.work((symbolic.size + symbolic.tallest) * padded).reshape(-1, padded)
-        work, scratch = rows[: symbolic.size], rows[symbolic.size :]
-        work[symbolic.pivots :] = 0.0
-        interleave(steps, np.ascontiguousarray(loads.T), work)
-        substitution.forward_block(
-            symbolic.tree, panels[transpose], work, scratch, self.symmetric or transpose
-        )
-        self._solve_on_separator(work[:, :width], transpose)
-        substitution.back_block(
-            symbolic.tree, panels[not transpose], work, scratch, self.symmetric or not transpose
-        )
-        deinterleave(steps, solutions.T, work)
+    def _solve_block(self, solutions: Array, loads: Array, transpose: bool, is_rounded: bool) -> None:
+        analysis, tree, size = self.analysis, self.analysis.symbolic.tree, self.analysis.symbolic.size
+        (up, down), columns = self._panels(transpose, is_rounded), np.ascontiguousarray(loads.T)
+        width, kind = len(columns), np.dtype(np.float32 if is_rounded else np.float64)
+        lines, scales = -(width * kind.itemsize // -64), np.ones(width)
+        if is_rounded:  # loads of unit length keep the solutions within the range of single precision
+            lengths = np.sqrt(allreduce_sum(analysis.comm, np.vecdot(columns, columns)))
+            scales = np.ldexp(1.0, np.frexp(lengths)[1])
+        height = size + analysis.symbolic.tallest + LANES
+        rows = analysis.work(height * lines * substitution.CACHE_LINE).view(kind).reshape(height, -1)
+        work, scratch = rows[:size], rows[size:]
+        work[analysis.symbolic.pivots :] = 0.0
+        interleave(analysis.owned_steps, columns, 1 / scales, work)
+        if is_rounded:
+            rounded.forward_rounded_block(tree, up, work, scratch)
+            self._solve_on_separator(work[:, :width], transpose)
+            rounded.back_rounded_block(tree, down, work, scratch)
+        else:
+            substitution.forward_block(tree, up, work, scratch, self.symmetric or transpose)
+            self._solve_on_separator(work[:, :width], transpose)
+            substitution.back_block(tree, down, work, scratch, self.symmetric or not transpose)
+        deinterleave(analysis.owned_steps, solutions.T, scales, work)
 
     def _solve_on_separator(self, work: Array, transpose: bool) -> None:
         """Replace the loads on the steps that are not eliminated, of which each rank has a share, by the solutions."""

@@ -1,8 +1,9 @@
-"""The factors rounded to single precision, for solves with one right-hand side that need only a few digits.
+"""The factors rounded to single precision, for solves that need only a few digits.
 
-Such a solve is bound by reading the factors, so half the bytes take half the time. The elimination and the sums stay
-in double precision, and the rounded solve is therefore linear, and symmetric for Cholesky. Each panel is a partitioned
-inverse, so its rounding is a relative error of 1e-7 in the solution, which the condition number does not magnify.
+A solve with one right-hand side is bound by reading the factors, so half the bytes take half the time. Its sums stay
+in double precision, so it is linear, and symmetric for Cholesky. A block is bound by its arithmetic, which is in single
+precision too. The elimination was not, and each panel is a partitioned inverse. So the solution has a relative error
+of about 1e-7, which the condition number does not magnify.
 
 A rounded panel is stored in tiles of `LANES` rows, each by columns, and is padded with zeros. Where its pivot block is
 triangular, a tile ends at the diagonal.
@@ -24,16 +25,20 @@ from infdim_bayes.linalg.solvers.multifrontal.fronts import (
 from infdim_bayes.linalg.solvers.multifrontal.substitution import is_zero
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.compilation import kernel, subroutine
-from infdim_bayes.runtime.simd import LANES, lane_sum, load, store, zero_vector
+from infdim_bayes.runtime.simd import LANES, in_lanes, lane_sum, load, local_like, store, zero_of, zero_vector
 
 LOOKAHEAD = 1024
 """The tiles are asked for this many numbers ahead. Distances from 512 to 4096 did about as well."""
+SINGLES = 2 * LANES
+"""So many numbers in single precision fill a register. The rows of a block are padded to a multiple of that."""
+
+type Singles = NDArray[np.float32]
 
 
 class RoundedPanels(NamedTuple):
     """These are the tiles of all panels, with the start of each front's."""
 
-    tiles: NDArray[np.float32]
+    tiles: Singles
     starts: Integers
     is_triangular: bool
 
@@ -121,3 +126,67 @@ def back_rounded(tree: AssemblyTree, rounded: RoundedPanels, work: Array, scratc
                 store(scratch, LANES * j, load(scratch, LANES * j) + load(tiles, place) * values)
         for j in range(p):
             solution[j] = lane_sum(load(scratch, LANES * j))
+
+
+@kernel
+def forward_rounded_block(
+    tree: AssemblyTree, rounded: RoundedPanels, work: Singles, scratch: Singles
+) -> None:
+    """Substitute forward, as `substitution.forward_block` does. `scratch` has `LANES` more rows."""
+    tiles, count = rounded.tiles, work.shape[1] // SINGLES
+    rows, gains = in_lanes(work, SINGLES), in_lanes(scratch, SINGLES)
+    sums = local_like(rows, LANES)
+    for number in range(len(tree.fronts) - 2):
+        front = front_at(tree, number)
+        first, p, place = front.first, front.pivots, rounded.starts[number]
+        if is_zero(work[first : first + p]):
+            continue
+        for row in range(0, p + len(front.boundary), LANES):
+            width = _tile_width(rounded, row, p)
+            for k in range(count):
+                for i in range(LANES):
+                    sums[i] = zero_of(rows)
+                for j in range(width):
+                    prefetch(tiles, place + LANES * j + LOOKAHEAD)
+                    term = rows[np.uint64((first + j) * count + k)]
+                    for i in range(LANES):
+                        sums[i] += tiles[np.uint64(place + LANES * j + i)] * term
+                for i in range(LANES):
+                    gains[np.uint64((row + i) * count + k)] = sums[i]
+            place += LANES * width
+        for k in range(p * count):
+            rows[np.uint64(first * count + k)] = gains[k]
+        for i, step in enumerate(front.boundary):
+            for k in range(count):
+                rows[np.uint64(step * count + k)] += gains[np.uint64((p + i) * count + k)]
+
+
+@kernel
+def back_rounded_block(tree: AssemblyTree, rounded: RoundedPanels, work: Singles, scratch: Singles) -> None:
+    """Substitute back for a block. The last row of a front stands in for those that its last tile lacks."""
+    tiles, count = rounded.tiles, work.shape[1] // SINGLES
+    rows, sums = in_lanes(work, SINGLES), in_lanes(scratch, SINGLES)
+    known = local_like(rows, LANES)
+    for number in range(len(tree.fronts) - 3, -1, -1):
+        front = front_at(tree, number)
+        first, p, place = front.first, front.pivots, rounded.starts[number + 1]
+        last = p + len(front.boundary) - 1
+        for k in range(p * count):
+            sums[k] = zero_of(rows)
+            prefetch(work, (first - 2 * p) * work.shape[1] + SINGLES * k)
+        for row in range(last // LANES * LANES, -1, -LANES):
+            width = _tile_width(rounded, row, p)
+            place -= LANES * width
+            for k in range(count):
+                for i in range(LANES):
+                    own = min(row + i, last)
+                    step = first + own if own < p else front.boundary[np.uint64(own - p)]
+                    known[i] = rows[np.uint64(step * count + k)]
+                for j in range(width - 1, -1, -1):
+                    prefetch(tiles, place + LANES * j - LOOKAHEAD)
+                    total = sums[np.uint64(j * count + k)]
+                    for i in range(LANES):
+                        total += tiles[np.uint64(place + LANES * j + i)] * known[i]
+                    sums[np.uint64(j * count + k)] = total
+        for k in range(p * count):
+            rows[np.uint64(first * count + k)] = sums[k]

@@ -121,10 +121,10 @@ def back_block(tree: AssemblyTree, panels: Array, work: Array, scratch: Array, i
 @subroutine(forceinline=True)
 def is_zero(loads: Array) -> bool:
     """Return whether all entries are zero."""
-    for load in loads.flat:  # noqa: SIM110, since Numba compiles no generator
-        if load != 0.0:
-            return False
-    return True
+    count = 0
+    for load in loads.flat:  # without an early end, so that the loop is vectorised
+        count += load != 0.0
+    return count == 0
 
 
 @subroutine(forceinline=True)
