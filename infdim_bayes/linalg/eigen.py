@@ -50,12 +50,14 @@ class Krylov:
     locked: Spectrum | None = None  # huge eigenpairs that were found earlier, and are deflated from H
 
 
-def gram(block: Block, mass: Operator) -> Array:
-    """Return the Gram matrix, which has the inner products of all columns."""
-    matrix = np.zeros((block.width, block.width))
-    for part in slices(block.width, 64):
-        matrix[part.start :, part] = block[part.start :].pair(mass(block[part]))
-    return np.tril(matrix) + np.tril(matrix, -1).T
+def gram(block: Block, mass: Operator, out: Array | None = None) -> Array:
+    """Return the Gram matrix, which has the inner products of all columns. It is written to `out`, if that is given."""
+    matrix = np.empty((block.width, block.width)) if out is None else out
+    for part in slices(block.width, max(64, min(block.width // 8, 256))):
+        columns, width = block[part.start :].pair(mass(block[part])), part.stop - part.start
+        columns[:width] = np.tril(columns[:width]) + np.tril(columns[:width], -1).T
+        matrix[part.start :, part], matrix[part, part.start :] = columns, columns.T
+    return matrix
 
 
 def principal_axes(block: Block, mass: Operator, floor: float) -> tuple[Block, Array]:

@@ -36,8 +36,11 @@ class ScalarDistribution:
         table = None
         tail = max(model.tail_variance, 0.0) if with_tail else 0.0
         if model.eigenvalues.any():
-            x = ndtri(qmc.Sobol(len(model.eigenvalues) + 1, seed=0).random(TABLE_SIZE).T + 2.0**-32)
-            table = np.sort(model(x[1:]) + np.sqrt(tail) * x[0])
+            points, table = qmc.Sobol(len(model.eigenvalues) + 1, seed=0), np.empty(TABLE_SIZE)
+            for part in np.split(table, 32):
+                x = ndtri(points.random(len(part)).T + 2.0**-32)
+                part[:] = model(x[1:]) + np.sqrt(tail) * x[0]
+            table.sort()
         return ScalarDistribution(
             model.constant, float(np.sqrt(model.variance + tail)), table, model.constant_error
         )

@@ -161,8 +161,9 @@ def design_sensors(
                 draw = readings.prior.white_noise(Stream.DESIGN.key(seed), range(index, index + 1))
                 parameter = parameter + readings.shifts(draw)
             with readings.forward.at(parameter) as here:
-                gradients = readings.gradients(here) * (1 / noise)
-            covariances[index, :size, :size] = gram(gradients, readings.prior.mass)
+                gradients = readings.gradients(here)
+            gradients.array /= noise
+            gram(gradients, readings.prior.mass, out=covariances[index, :size, :size])
             if target is not None and products is not None:
                 products[index, :size, :size], variance = target(parameter, gradients)
                 variance_before += variance / linearisations

@@ -61,8 +61,10 @@ class Quantity:
 
         def solve_each(mine: Block) -> Array:
             columns = np.empty((self.forward.size, mine.width))
-            for index in range(mine.width):
-                with self.forward.at(mine[index]) as there:
+            for index, there in enumerate(self.forward.at_each(mine)):
+                if isinstance(there, SolveError):
+                    raise there
+                with there:
                     columns[:, index] = self.outputs(there.value)
             return columns
 
@@ -80,13 +82,12 @@ class Quantity:
     def gradients(self, here: Linearization) -> Block:
         """Return the standardized gradient of every output, for one adjoint solve each."""
         here.prepare_jacobian()
-        rows = np.arange(self.forward.size)
-        return Block.join(
-            [
-                self.shifts_transpose(here.transpose(self._weights(here, rows[part])))
-                for part in slices(len(rows))
-            ]
-        )
+        rows, gradients = np.arange(self.forward.size), self.prior.space.zeros(self.forward.size)
+        for part in slices(len(rows)):
+            gradients.array[:, part] = self.shifts_transpose(
+                here.transpose(self._weights(here, rows[part]))
+            ).array
+        return gradients
 
     def hessian(self, here: Linearization, row: int) -> Callable[[Block], Block]:
         """Return the standardized Hessian of one output, as an operator on dual vectors."""
