@@ -52,8 +52,8 @@ class SweepColumns:
 
     def targets_of(self, span: slice) -> slice | np.ndarray:
         """Return the caller's columns for one source's span: as a slice, which copies nothing, if consecutive."""
-        targets = self.targets[span]
-        return slice(targets[0], targets[-1] + 1) if targets[-1] - targets[0] == len(targets) - 1 else targets
+        first, last = self.targets.item(span.start), self.targets.item(span.stop - 1)
+        return slice(first, last + 1) if last - first == span.stop - span.start - 1 else self.targets[span]
 
     def entries_of(self, rows: np.ndarray, span: slice) -> tuple[np.ndarray, slice | np.ndarray]:
         """Return the index of these rows of the caller's data, in its columns for one source's span."""

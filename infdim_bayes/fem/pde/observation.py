@@ -36,6 +36,9 @@ type DualTerms = Iterator[tuple[Variable, Block]]
 type Assembler = Callable[[Any], Any]
 """This function gives the vector or the matrix of a form, at one step of one source."""
 
+DENSE_ENTRIES = 256
+"""A product with so small a matrix takes less than the call of a sparse one does. It was chosen by judgement."""
+
 
 def hessian_terms(
     blocks: Mapping[tuple[Variable, Variable], Assemblable],
@@ -94,6 +97,8 @@ class _Stencil:
         self.matrix = scipy.sparse.csr_array(
             (values, columns, matrix.indptr), (len(weights), len(self.unknowns))
         )
+        if len(weights) * len(self.unknowns) <= DENSE_ENTRIES:
+            self.matrix = self.matrix.toarray()
         self.transposed = self.matrix.T
 
 

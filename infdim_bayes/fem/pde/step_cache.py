@@ -21,6 +21,7 @@ class Dependencies:
         self._set_by_sources = {target for source in sources for target in source.overrides}
         self._set_by_time = {time_grid.t, *time_grid.schedule} if time_grid else set()
         self._time_grid = time_grid
+        self._changes: dict[Assemblable, tuple[bool, bool, bool, bool]] = {}  # sweeps ask at every step and source
 
     def on_state(self, form: Assemblable) -> bool:
         """Return whether the form has the state, before or after the step."""
@@ -36,11 +37,14 @@ class Dependencies:
 
     def cache_key(self, form: Assemblable, step: int, source: int) -> Hashable:
         """Return a key that is equal for those steps and sources of one solution at which `form` has the same value."""
-        if self.on_state(form):
+        if (changes := self._changes.get(form)) is None:
+            has_length = self._time_grid is not None and self._time_grid.dt in form.inputs
+            changes = self._changes[form] = self.on_state(form), self.on_time(form), has_length, self.on_source(form)
+        on_state, on_time, has_length, on_source = changes
+        if on_state:
             return step, source
-        grid = self._time_grid
-        length = grid.length(step) if grid and grid.dt in form.inputs else None
-        return step if self.on_time(form) else None, length, source if self.on_source(form) else None
+        length = self._time_grid.length(step) if self._time_grid and has_length else None
+        return step if on_time else None, length, source if on_source else None
 
 
 class StepCache:
