@@ -167,10 +167,10 @@ class Problem(NamedTuple):
 
 
 PROBLEMS = {
-    "elastic": Problem(elastic, 170, 0.05),
+    "elastic": Problem(elastic, 125, 0.05),
     "stokes": Problem(stokes, 64, 0.05),
     "fisher": Problem(fisher, 100, 0.05),
     "plume": Problem(plume, 400, 0.01),
-    "optical": Problem(optical, 12, 0.05),
-    "heating": Problem(heating, 4, 0.05),
+    "optical": Problem(optical, 10, 0.05),
+    "heating": Problem(heating, 3, 0.05),
 }

@@ -90,6 +90,18 @@ def test_more_data_than_a_dense_eigenproblem_may_have_still_take_one_solve_each(
     assert_allclose(compact @ compact.T, columns @ columns.T, atol=1e-3 * whole(prior.variance()).max())
 
 
+def test_lanczos_on_a_stored_jacobian_has_the_exact_trace_of_the_tail(monkeypatch):
+    monkeypatch.setattr(hessian_spectrum, "DENSE_DATA", 100)
+    rng, values = np.random.default_rng(0), 1e3 * np.arange(1.0, 201) ** -3.5
+    matrix = np.linalg.qr(rng.standard_normal((400, 200))).Q * np.sqrt(values)
+    model = ib.CallableModel(lambda m: matrix @ m, jacobian=lambda m: matrix)
+    posterior = ib.Posterior(ib.Gaussian(np.zeros(200), 1.0), model, ib.GaussianNoise(np.zeros(400), std=1.0))
+    spectrum = ib.laplace(posterior).spectrum
+    assert_allclose(spectrum.values, values[values > 0.005], atol=1e-5)
+    assert abs(spectrum.log_det - np.log1p(values).sum()) < 4 * spectrum.log_det_error < 2e-4
+    assert spectrum.effective_dimension == pytest.approx(np.sum(values / (1 + values)), abs=1e-4)
+
+
 @pytest.mark.thorough
 def test_states_that_are_not_kept_are_computed_again_only_for_the_sources_at_hand(comm, space, prior):
     points, solves = prior.fluctuations(Key(0), range(2)), []

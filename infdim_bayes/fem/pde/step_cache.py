@@ -21,7 +21,9 @@ class Dependencies:
         self._set_by_sources = {target for source in sources for target in source.overrides}
         self._set_by_time = {time_grid.t, *time_grid.schedule} if time_grid else set()
         self._time_grid = time_grid
-        self._changes: dict[Assemblable, tuple[bool, bool, bool, bool]] = {}  # sweeps ask at every step and source
+        self._changes: dict[
+            Assemblable, tuple[bool, bool, bool, bool]
+        ] = {}  # sweeps ask at every step and source
 
     def on_state(self, form: Assemblable) -> bool:
         """Return whether the form has the state, before or after the step."""
@@ -39,7 +41,12 @@ class Dependencies:
         """Return a key that is equal for those steps and sources of one solution at which `form` has the same value."""
         if (changes := self._changes.get(form)) is None:
             has_length = self._time_grid is not None and self._time_grid.dt in form.inputs
-            changes = self._changes[form] = self.on_state(form), self.on_time(form), has_length, self.on_source(form)
+            changes = self._changes[form] = (
+                self.on_state(form),
+                self.on_time(form),
+                has_length,
+                self.on_source(form),
+            )
         on_state, on_time, has_length, on_source = changes
         if on_state:
             return step, source

@@ -108,7 +108,24 @@ def _spectrum_of(factor: Block, prior: Prior, tolerance: float, max_rank: int | 
             max_rank,
             lambda krylov, _: krylov.products < budget,
         )
-    return spectrum or factored_spectrum(factor, prior.mass, tolerance, max_rank, overwrite=True)
+    if spectrum is None:
+        return factored_spectrum(factor, prior.mass, tolerance, max_rank, overwrite=True)
+    trace = sum(factor[part].pair_columns(prior.mass(factor[part])).sum() for part in slices(data))
+    return _with_trace(spectrum, trace, tolerance) if trace < STIFF else spectrum
+
+
+def _with_trace(spectrum: Spectrum, trace: float, tolerance: float) -> Spectrum:
+    """Return the spectrum with sums that have the exact trace of its tail, so that only its squares are estimated."""
+    values = spectrum.values
+    log_det, dimension = np.log1p(values).sum(), np.sum(values / (1 + values))
+    half_squares = (spectrum.log_det - log_det) - (spectrum.effective_dimension - dimension)
+    tail = max(float(trace - values.sum()), 0.0)
+    return replace(
+        spectrum,
+        log_det=float(log_det + tail - half_squares),
+        effective_dimension=float(dimension + tail - 2 * half_squares),
+        log_det_error=spectrum.log_det_error * tolerance + tail * tolerance**2,
+    )
 
 
 def _jacobian_factor(

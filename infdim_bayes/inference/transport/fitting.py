@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from infdim_bayes.core.distributions.low_rank import LowRankGaussian
-from infdim_bayes.core.posterior import Evaluation, Posterior
+from infdim_bayes.core.posterior import Evaluation, Posterior, WeightedMisfit
 from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.optimize.hessian_spectrum import misfit_spectrum, spectrum_fits
 from infdim_bayes.inference.records import Witness
@@ -143,12 +143,10 @@ def _residual_squares(bent: TransportMap, key: Key) -> Array:
 
     def features_of(parameters: Block) -> Array:
         features = np.full((posterior.forward.size, parameters.width), np.nan)
-        for column in range(parameters.width):
-            with (
-                suppress(SolveError),
-                posterior.misfit_at(parameters[column], derivatives=False, limit=MAX_MISFIT) as there,
-            ):
-                features[:, column] = stabilized(posterior.likelihood, there.linearization.value)[0]
+        for column, point in enumerate(posterior.forward.at_each(parameters)):
+            if not isinstance(point, SolveError):
+                with suppress(SolveError), WeightedMisfit(posterior, point, False, MAX_MISFIT):
+                    features[:, column] = stabilized(posterior.likelihood, point.value)[0]
         return features
 
     white = prior.white_noise(key, range(PILOT_DRAWS))
