@@ -107,6 +107,10 @@ def test_doubtful_dates(read, cells, options, message):
         read(cells, **options)
 
 
+def test_the_last_of_many_rows_settles_the_order(read):
+    assert set(read(["01/02/2021"] * 20_000 + ["01/13/2021"]).month) == {1}
+
+
 def test_offsets_and_time_zones(read):
     around_change = ["2021-03-28T01:30+01:00", "2021-03-28T03:30+02:00"]
     assert iso(read(around_change)) == ["2021-03-28T00:30:00+00:00", "2021-03-28T01:30:00+00:00"]

@@ -27,6 +27,8 @@ type Positions = dict[str, int]
 
 type Mask = NDArray[np.bool_]
 
+BATCH = 2**14
+"""So many cells are converted at once. They then fit the processor's cache, and the time grows linearly."""
 UNDECODED = "\N{REPLACEMENT CHARACTER}"
 NUMERIC = ("x", "y", "z", "t", "component", "source", "value", "std")
 """These are the keys of the columns of numbers."""
@@ -71,6 +73,9 @@ def parse_number(cell: Cell, decimal_mark: str) -> float:
 
 def parse_numbers(cells: np.ndarray, decimal_mark: str) -> Array:
     """Return `parse_number` of each cell. A column of plain numerals is converted at once, which is faster."""
+    if len(cells) > BATCH:
+        batches = np.array_split(cells, math.ceil(len(cells) / BATCH))
+        return np.concatenate([parse_numbers(batch, decimal_mark) for batch in batches])
     with suppress(TypeError, ValueError):
         text = "\0".join(cells)
         if len(cells) and _other_mark(decimal_mark) not in text and "_" not in text:

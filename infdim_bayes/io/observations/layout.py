@@ -36,7 +36,7 @@ HEADER_ROWS = 3
 """So many rows below the header may still describe the columns: a logger's file has two, and a rule may follow."""
 MAX_CODES = 200
 """A column with more different entries holds no qualifiers, unless its name says so. It was chosen by judgement."""
-BATCH = 512
+ROWS_AT_ONCE = 512
 """So many rows are split into columns at once. Larger batches keep Python's garbage collector busy."""
 COMMENT = re.compile(r'^[ \t]*"?#(?!N/A|NAME\?|[A-Z/0]+!).*', re.MULTILINE)
 """A line that starts with #, unless that begins a spreadsheet's error such as #N/A or #DIV/0!."""
@@ -131,22 +131,22 @@ class RawTable(ABC):
         header, positions = self.find_columns(wanted)
         names = header.names[: header.width]
         columns = _Columns(names, set(positions.values()))
-        lines: list[int] = []
+        lines = [np.empty(0, np.int64)]
         first_line_of_length: dict[int, int] = {}
         last_rows: deque[NumberedRow] = deque(maxlen=SUMMARY_ROWS)
-        for batch in batched(self._full_rows(header, positions, first_line_of_length), BATCH):
+        for batch in batched(self._full_rows(header, positions, first_line_of_length), ROWS_AT_ONCE):
             numbers, rows = zip(*batch, strict=True)
-            lines += numbers
+            lines.append(np.array(numbers))
             last_rows += batch
             columns.extend(rows)
-        cells = {position: np.array(column, dtype=object) for position, column in columns.cells.items()}
+        cells = {position: np.concatenate(batches) for position, batches in columns.cells.items()}
         grid = Grid(
             names,
             {},
             positions,
             cells,
             columns.numeric,
-            np.array(lines, np.int64),
+            np.concatenate(lines),
             self.unit,
             header.delimiter,
         )
@@ -227,12 +227,13 @@ class _Columns:
     """This gathers the cells of the columns that are `used`, and of others for as long as they may hold qualifiers.
 
     Attributes:
-        cells: The cells of those columns, by position.
+        cells: The batches of those columns, by position. Python's garbage collector would go through lists of cells
+            again and again, so they are arrays.
         numeric: The positions of the columns that are not used, and have numbers.
     """
 
     def __init__(self, names: list[str], used: set[int]) -> None:
-        self.cells: dict[int, list[Cell]] = {position: [] for position in range(len(names))}
+        self.cells = {position: [np.empty(0, object)] for position in range(len(names))}
         self.numeric: set[int] = set()
         self._names, self._used = names, used
         self._codes: dict[int, dict[Cell, Cell]] = {position: {} for position in self.cells.keys() - used}
@@ -240,12 +241,13 @@ class _Columns:
     def extend(self, rows: Sequence[Sequence[Cell]]) -> None:
         for position, cells in zip(range(len(self._names)), zip(*rows, strict=False), strict=False):
             if position in self._used:
-                self.cells[position] += cells
+                self.cells[position].append(np.fromiter(cells, object, len(cells)))
                 continue
             if position not in self.numeric and has_numbers(islice(filter(None, cells), 2 * HEADER_ROWS)):
                 self.numeric.add(position)
             if (codes := self._codes.get(position)) is not None:
-                self.cells[position] += map(codes.setdefault, cells, cells)  # equal texts share one object
+                shared = map(codes.setdefault, cells, cells)  # equal texts share one object
+                self.cells[position].append(np.fromiter(shared, object, len(cells)))
                 if len(codes) > MAX_CODES and not may_qualify(self._names[position]):
                     del self.cells[position], self._codes[position]
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from infdim_bayes.core.dates import length_of
 from infdim_bayes.errors import InputError
-from infdim_bayes.io.observations.cells import Mask, Table, is_number, spelling
+from infdim_bayes.io.observations.cells import BATCH, Mask, Table, is_number, spelling
 
 MAX_LENGTH = 64
 """No date is longer, even with the names of its day and its month."""
@@ -183,8 +183,9 @@ def _durations(table: Table) -> pd.TimedeltaIndex:
 
 
 def _dates(table: Table, keep: Mask, options: DateOptions) -> pd.DatetimeIndex:
-    codes, texts = pd.factorize(table.cells["t"])
-    fields = {key: column[codes] for key, column in _fields(texts).items()}
+    batches = np.array_split(table.cells["t"], 1 + len(keep) // BATCH)
+    parts = [(_fields(texts), codes) for codes, texts in map(pd.factorize, batches)]
+    fields = {key: np.concatenate([part[key][codes] for part, codes in parts]) for key in parts[0][0]}
     advice = "is not a number, a duration, or a date such as 2021-03-01 12:00, 1.3.2021 or 1 Mar 2021"
     table.require("t", fields["is_date"] | ~keep, advice)
     stated = table.units.get("t", "").lower()
