@@ -14,6 +14,7 @@ from infdim_bayes.inference.monte_carlo import MonteCarloResult
 from infdim_bayes.inference.optimize.map_result import CentredOnMap
 from infdim_bayes.inference.results import Result
 from infdim_bayes.inference.sampling.smc import Particles
+from infdim_bayes.inference.sampling.smoother.result import EnsembleDraws
 from infdim_bayes.inference.sampling.variational import VariationalApproximation
 from infdim_bayes.inference.transport.transport import TransportedDraws
 from infdim_bayes.io.plotting.fields import parameter_panels, set_view
@@ -114,6 +115,14 @@ def _course_of_transport(result: TransportedDraws) -> _Course:
         f"worth: here {result.effective_size:.0f} of equal weight."
     )
     return _Course(weights.tolist(), style, caption, title="Weights of the draws")
+
+
+@_course_of.register
+def _course_of_smoother(result: EnsembleDraws) -> _Course:
+    misfits = [each["misfit"] for each in result.history]
+    scale = "log" if min(misfits, default=0) > 0 else "linear"
+    style = {"xlabel": "iteration", "ylabel": "median misfit of the members", "yscale": scale}
+    return _Course(misfits, style, "The members' misfit at each iteration. It should fall and level off.")
 
 
 def _draw_spectrum(axes: Axes, eigenvalues: Array) -> None:

@@ -205,6 +205,8 @@ def _findings(scene: Scene, about: dict[str, Any]) -> Iterator[Finding]:
             f"within about {100 / np.sqrt(2 * size):.0f} %."
         )
         yield Finding("good", question, answer)
+    elif "caveats" in summary:
+        yield Finding("open", question, " ".join(["It is approximate.", *summary["caveats"]]))
     elif "rank" in summary:  # only Gaussian approximations have one
         answer = "This was not checked. It is exact for a linear model with Gaussian noise; otherwise assess() tells."
         yield Finding("open", question, answer)
