@@ -290,9 +290,9 @@ def test_numbers_are_read_as_they_were_written(tmp_path_factory, numbers):
 
 
 def test_numbers_as_programs_print_them(tmp_path):
-    (path := tmp_path / "out").write_bytes(b"\xef\xbb\xbf# h\xf6he\r\n 1.5D+02, -.5;3.\t0.25-100\r\n\r\n")
+    (path := tmp_path / "out").write_bytes(b"\xef\xbb\xbf# h\xf6he\r\n 1.5D+02, -.5;3.\t0.25-100,\r\n\r\n")
     assert read_numbers(path).tolist() == [150, -0.5, 3, 0.25e-100]
-    for text in ("1,5\n2,5", "1.0,,2.0", "1.0-2.0", "head\n1.0", "1.0e", "1_000"):
+    for text in ("1,5\n2,5", "1.0,,2.0", "1.0-2.0", "head\n1.0", "1.0e", "1_000", "1.#INF", "1.234,5;2,5"):
         path.write_text(text)
         with pytest.raises(ValueError, match="line 1 of out"):
             read_numbers(path)

@@ -1,10 +1,16 @@
 """The demos and the benchmarks run, in small sizes, and give sensible numbers."""
 
 import json
+import os
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
+import rasterio
 from launch import ROOT, python, run, summary
+from processes import wait_until, working_in
 
 
 @pytest.mark.mpirun
@@ -90,6 +96,36 @@ def test_the_design_beats_other_layouts(tmp_path):
     assert numbers["information_gain"] > max(
         numbers[f"{each}_information_gain"] for each in ("best_random", "grid")
     )
+
+
+@pytest.mark.thorough
+def test_the_plume_demo_survives_crashes_hangs_and_a_kill(tmp_path):
+    def finished():
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("runs/finished/*/status.json")}
+
+    options = ["--members", 12, "--workers", 2, "--timeout", 4, "--crash", 0.1, "--hang", 0.02]
+    demo = [str(word) for word in (ROOT / "demos" / "plume.py", *options)]
+    with subprocess.Popen([sys.executable, *demo], cwd=tmp_path, start_new_session=True) as job:
+        try:
+            wait_until(lambda: len(finished()) >= 30 or job.poll() is not None)
+        finally:
+            os.killpg(job.pid, signal.SIGKILL)
+    wait_until(lambda: not working_in(tmp_path), 20)
+    before = finished()
+    python(*demo, cwd=tmp_path)
+    assert not working_in(tmp_path)
+
+    runs, after = summary(tmp_path / "results")["simulator"], finished()
+    assert before.items() < after.items()
+    assert runs["reused"] >= len(before) >= 30
+    assert len(after) <= runs["calls"] - runs["failed"]
+    codes = [json.loads(path.read_text())["code"] for path in tmp_path.glob("runs/failed/*/status.json")]
+    assert 1 in codes and len(codes) <= runs["failed"]
+    with rasterio.open(tmp_path / "results" / "log_conductivity.tif") as raster:
+        assert raster.crs.to_epsg() == 32632
+        assert raster.bounds == pytest.approx((500e3, 5370e3, 501e3, 5370.6e3))
+        clay, gravel = raster.sample([(500_350, 5_370_220), (500_550, 5_370_430)])
+    assert clay[0] < gravel[0] - 0.5  # the prior has it the other way round
 
 
 def test_the_loaded_die(tmp_path):

@@ -11,6 +11,8 @@ from infdim_bayes.runtime.checks import Array
 
 _NUMBER = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:[edq]([+-]?\d+)|([+-]\d{3}))?", re.IGNORECASE | re.ASCII)
 """Fortran writes 1.5D+02, and leaves out the letter before an exponent of three digits."""
+_COMMENT = re.compile(r"(^|\s)#.*")
+"""A # within a word starts none: some compilers print an overflow as 1.#INF."""
 
 
 def flattened(parameter: Values) -> Array:
@@ -34,12 +36,13 @@ def read_numbers(*paths: Path) -> Array:
     numbers = []
     for path in paths:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-        lines = [line.partition("#")[0].strip() for line in lines]
-        has_points = any("." in line for line in lines)
-        separator = re.compile(r"\s*[,;]\s*|\s+" if has_points else r"\s*;\s*|\s*,\s+|\s+")
+        lines = [_COMMENT.sub("", line).strip().rstrip(",; \t") for line in lines]
+        text = "".join(lines)
+        commas_separate = "." in text and ";" not in text
+        separator = re.compile(r"\s*,\s*|\s+" if commas_separate else r"\s*;\s*|\s*,\s+|\s+")
         for row, line in enumerate(lines, 1):
-            for word in separator.split(line) if line.strip(",; \t") else ():
-                if (match := _NUMBER.fullmatch(word)) is None:
+            for word in separator.split(line) if line else ():
+                if (match := _NUMBER.fullmatch(word.strip('"'))) is None:
                     raise ValueError(
                         f"line {row} of {path.name} has {word[:40]!r}, which is not a number. A file with more than "
                         "numbers, or with decimal commas, needs a function as read="
