@@ -16,7 +16,9 @@ args = parser.parse_args()
 
 UNKNOWNS = 24
 JOBS: dict[str, Callable[[ib.Posterior], object]] = {
-    "ensemble_smoother": lambda posterior: ib.ensemble_smoother(posterior, 32, seed=0, progress=False),
+    "ensemble_smoother": lambda posterior: ib.ensemble_smoother(
+        posterior, 32, seed=0, max_runs=96, progress=False
+    ),
     "one Jacobian": lambda posterior: posterior.at(posterior.prior.space.zeros()).gradient,
     "8 chains": lambda posterior: ib.sample(
         posterior, 4, seed=0, method="pcn", chains=8, warmup=0, progress=False

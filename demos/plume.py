@@ -25,6 +25,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--output", type=Path, default="results", help="the folder for the results")
 parser.add_argument("--runs", default="runs", help="the folder for the simulator's runs")
 parser.add_argument("--members", type=int, default=100)
+parser.add_argument("--max-runs", type=int, help="by default 10 for each member")
 parser.add_argument("--workers", type=int, default=4, help="runs at once")
 parser.add_argument("--timeout", type=float, default=10.0, help="seconds for each run")
 parser.add_argument("--crash", type=float, default=0.0, help="make this share of the runs crash, such as 0.1")
@@ -57,7 +58,7 @@ model = ib.ExternalModel(
     folder=args.runs,
 )
 posterior = ib.Posterior(prior, model, ib.LogNormalNoise(data.values, std=0.15))
-result = ib.ensemble_smoother(posterior, args.members, seed=0)
+result = ib.ensemble_smoother(posterior, args.members, seed=0, max_runs=args.max_runs)
 
 runs = {"calls": model.counts.evaluations, "reused": model.reused, "failed": model.failures}
 ib.save(args.output, result, numbers={"simulator": runs})

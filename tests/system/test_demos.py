@@ -103,7 +103,20 @@ def test_the_plume_demo_survives_crashes_hangs_and_a_kill(tmp_path):
     def finished():
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("runs/finished/*/status.json")}
 
-    options = ["--members", 12, "--workers", 2, "--timeout", 4, "--crash", 0.1, "--hang", 0.02]
+    options = [
+        "--members",
+        16,
+        "--max-runs",
+        64,
+        "--workers",
+        2,
+        "--timeout",
+        4,
+        "--crash",
+        0.1,
+        "--hang",
+        0.02,
+    ]
     demo = [str(word) for word in (ROOT / "demos" / "plume.py", *options)]
     with subprocess.Popen([sys.executable, *demo], cwd=tmp_path, start_new_session=True) as job:
         try:
