@@ -111,6 +111,32 @@ def test_differences_come_in_batches_and_do_not_depend_on_the_workers(digits):
     assert sum(-(-size // 8) for size in models[1].batches) < len(models[0].batches) / 3
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "algorithm",
+    [
+        lambda posterior: ib.sample(
+            posterior, 4, seed=0, method="pcn", start=posterior.prior, chains=8, warmup=4, searches=0
+        ),
+        lambda posterior: ib.sample(
+            posterior, 4, seed=0, method="mala", start=posterior.prior, chains=8, warmup=4, searches=0
+        ),
+        lambda posterior: ib.smc(
+            posterior, seed=0, particles=16, method="pcn", start=posterior.prior, sweeps=1, searches=0
+        ),
+        lambda posterior: ib.ensemble_smoother(posterior, 16, seed=0, max_runs=64),
+    ],
+    ids=["pcn", "mala", "smc", "smoother"],
+)
+def test_samplers_fill_the_workers_and_do_not_depend_on_them(algorithm):
+    models = [Recorded(crashing(np.sin, 0.1, 1), workers=count) for count in (1, 8)]
+    prior, noise = ib.Gaussian([0.0, 0.0], 1.0), ib.GaussianNoise([0.3, 0.1], std=1.0)
+    alone, many = (algorithm(ib.Posterior(prior, model, noise)) for model in models)
+    assert_array_equal(many.mean, alone.mean)
+    assert many.failures == alone.failures > 0
+    assert sum(-(-size // 8) for size in models[1].batches) < len(models[0].batches) / 4
+
+
 @pytest.mark.split
 def test_groups_divide_the_differences(comm):
     alone, shared = (
@@ -146,11 +172,11 @@ def test_the_jacobian_survives_one_crash_in_ten(digits, salt):
         assert_allclose(point.transpose(np.eye(9)).array, MATRIX.T, atol=1e-3)
 
 
-def test_a_crash_at_the_median_does_not_stop_the_posterior():
+def test_a_crash_at_the_median_does_not_stop_the_search():
     def f(m):
         return MATRIX @ m if m.any() else subprocess.run(["false"], check=True)
 
-    assert ib.Posterior(PRIOR, ib.CallableModel(f), NOISE).forward.size == 9
+    assert_allclose(ib.find_map(ib.Posterior(PRIOR, ib.CallableModel(f), NOISE)).point, MEAN, atol=1e-5)
 
 
 def test_failing_everywhere_is_a_quick_error_with_the_log():

@@ -131,7 +131,7 @@ def test_the_plume_demo_survives_crashes_hangs_and_a_kill(tmp_path):
     runs, after = summary(tmp_path / "results")["simulator"], finished()
     assert before.items() < after.items()
     assert runs["reused"] >= len(before) >= 30
-    assert len(after) <= runs["calls"] - runs["failed"]
+    assert len(after) <= runs["calls"] - runs["failed"] + 1  # one is for the fingerprint that is saved
     codes = [json.loads(path.read_text())["code"] for path in tmp_path.glob("runs/failed/*/status.json")]
     assert 1 in codes and len(codes) <= runs["failed"]
     with rasterio.open(tmp_path / "results" / "log_conductivity.tif") as raster:

@@ -18,6 +18,7 @@ from infdim_bayes.inference.restart.checkpoint import Checkpointer, Destination,
 from infdim_bayes.inference.results import Start
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.cg import Preconditioner
+from infdim_bayes.linalg.random import Stream
 from infdim_bayes.linalg.solvers.tolerance import solve_tolerance
 from infdim_bayes.runtime.checks import positive_number, whole_number
 from infdim_bayes.runtime.progress import Progress, decades
@@ -141,7 +142,7 @@ class _Search:
         space, earlier = posterior.prior.space, map_of(start)
         guess, factor = (space.zeros(), space.zeros(0)) if start is None else warm_start(posterior, start)
         reference = None if start is None else _gradient_at_mean(posterior, earlier)
-        here = _evaluate(posterior, guess)
+        here = _evaluate_near(posterior, guess)
         rule = StoppingRule(rtol, here.gradient_norm if reference is None else reference)
         direction = kind(NewtonSystem(rule, Preconditioner.of(factor, posterior.prior.mass)), {})
         if start is None or isinstance(start, Block):
@@ -302,6 +303,19 @@ def _evaluate(posterior: Posterior, whitened: Block, near: Evaluation | None = N
     here = posterior.at(whitened, near)
     _ = here.gradient_norm
     return here
+
+
+def _evaluate_near(posterior: Posterior, whitened: Block) -> Evaluation:
+    """Return the evaluation at a start; or close to it, if a black box fails there, as one may at random."""
+    try:
+        return _evaluate(posterior, whitened)
+    except SolveError:
+        prior, key = posterior.prior, Stream.BLACK_BOX_NOISE.key().at(1)
+        for number in range(5 if posterior.forward.may_jump else 0):
+            with suppress(SolveError):
+                shift = prior.whiten(prior.fluctuations(key, range(number, number + 1)))
+                return _evaluate(posterior, whitened + 0.01 * shift)
+        raise
 
 
 def _gradient_at_mean(posterior: Posterior, earlier: MapResult | None) -> float | None:
