@@ -73,7 +73,7 @@ def _variance(smoothing: Smoothing, update: Update, draws: Block) -> tuple[Array
     prior = smoothing.posterior.prior
     noise, perturbations = smoothing.random_numbers(smoothing.origin, smoothing.size)
     twins = prior.physical(
-        smoothing.placed(noise, perturbations, update.shifts(noise, perturbations)).parameters
+        smoothing.placed(noise, perturbations, update.shifts(noise, perturbations, widened=True)).parameters
     )
     own, sampled = draws.array.var(axis=1), twins.array.var(axis=1)
     exact = Approximation(update.gaussian).local_variance()

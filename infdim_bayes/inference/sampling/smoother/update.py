@@ -74,10 +74,13 @@ class Update:
         """The number of directions that the data determine."""
         return float(np.sum(self.gaussian.values / (1 + self.gaussian.values)))
 
-    def shifts(self, noise: Block, perturbations: Array) -> Block:
-        """Return the shifts that make draws of the Gaussian from white noise."""
+    def shifts(self, noise: Block, perturbations: Array, *, widened: bool = False) -> Block:
+        """Return the shifts of new members, for which the model's own departure from the fit stands for its error.
+
+        If they are `widened`, the perturbations stand for that too, and the members are draws of the Gaussian.
+        """
         values, vectors = self.gaussian.values[:, None], self.gaussian.vectors
-        pulls = np.sqrt(values) * (self.widened.T @ perturbations) - values * vectors.pair(noise)
+        pulls = np.sqrt(values) * ((self.widened if widened else self.plain).T @ perturbations) - values * vectors.pair(noise)
         return self.gaussian.mean + vectors @ (pulls / (1 + values))
 
     def steps(self, noise: Block, perturbations: Array, shifts: Block, decorrelated: Array) -> Block:
