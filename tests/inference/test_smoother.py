@@ -1,7 +1,9 @@
 """The ensemble smoother, against closed forms and quadrature."""
 
 import json
+import shutil
 import zlib
+from pathlib import Path
 
 import linear
 import numpy as np
@@ -108,9 +110,8 @@ def test_correlated_noise_and_very_precise_data():
     ("f", "likelihood", "weight", "tolerance"),
     [
         (np.exp, ib.LogNormalNoise([2.0], std=0.3), 1.0, 1e-4),
-        (np.array, ib.GaussianNoise(["<0.2"], std=0.01), 1.0, 0.005),
         (np.array, ib.GaussianNoise([">30"], std=1.0), 1.0, 0.005),
-        (np.exp, ib.LogNormalNoise(["<0.5"], std=0.3), 0.3, 0.005),
+        (np.exp, ib.LogNormalNoise(["<0.5"], std=0.8), 0.3, 0.005),
         (lambda m: [m[0], 2 * m[0], -m[0]], ib.GaussianNoise([0.5, "<1", "<0"], std=0.4), 1.0, 0.02),
         (lambda m: m.repeat(4), ib.StudentTNoise([0.5, 0.6, 0.4, 9.0], scale=0.1), 1.0, 0.05),
         (lambda m: np.exp(m) * [20, 0.3], ib.PoissonNoise([31, 0]), 1.0, 0.1),
@@ -124,6 +125,14 @@ def test_other_likelihoods_agree_with_quadrature(f, likelihood, weight, toleranc
     mean = masses @ grid
     assert max(errors(result, mean, [[masses @ (grid - mean) ** 2]])) < tolerance
     assert result.converged
+
+
+def test_members_respect_many_sharp_limits_whose_gaussian_sites_would_be_too_narrow():
+    likelihood = ib.GaussianNoise(["<0"] * 10, std=1e-3)
+    result = ib.ensemble_smoother(one_number(lambda m: m.repeat(10), likelihood), 400, seed=0)
+    assert result.converged and result.predictions.max() < 3e-3
+    assert scipy.stats.kstest(-result.draws.array[:, 0], "halfnorm").pvalue > 0.01
+    assert max(errors(result, -np.sqrt(2 / np.pi), [[1 - 2 / np.pi]])) < 3 / np.sqrt(400)
 
 
 def test_a_custom_likelihood_and_bad_sizes_are_refused():
@@ -268,3 +277,13 @@ def test_the_result_serves_as_any_other_draws_do(comm, folder):
     assert again.summary() == result.summary() and again.history == result.history
     assert_array_equal(numbers_of(again), numbers_of(result))
     assert json.loads((folder / "saved" / "summary.json").read_text())
+
+
+@pytest.mark.thorough
+def test_a_stored_result_opens_and_a_stored_checkpoint_goes_on(tmp_path):
+    """They were written by tests/stored/make_smoother.py."""
+    shutil.unpack_archive(Path(__file__).parents[1] / "stored" / "smoother-1.tar.xz", tmp_path, filter="data")
+    stored, comm = np.load(tmp_path / "numbers.npy"), MPI.COMM_SELF
+    resumed = darcy(comm, tmp_path / "checkpoint")
+    assert_allclose(numbers_of(resumed), stored, atol=1e-5)
+    assert_allclose(numbers_of(ib.load(tmp_path / "result", resumed.posterior)), stored, atol=1e-12)

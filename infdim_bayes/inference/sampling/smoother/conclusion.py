@@ -39,8 +39,10 @@ def concluded(smoothing: Smoothing, settings: dict[str, Any]) -> EnsembleDraws:
     lengths = smoothing.steps(members)[1]
     kept = lengths <= STRAGGLER * max(np.median(lengths[members.solved]), 1.0)
     draws, predictions = posterior.prior.physical(members.parameters[kept]), members.predictions[:, kept]
-    variance, spread_ratio = _variance(smoothing, update, draws)
+    variance, spread_ratio = _variance(smoothing, update, draws, kept)
     errors = smoothing.readings.decorrelated(smoothing.readings.standardized(predictions))
+    if update.walls is not None:  # the members follow the limits themselves, and not their sites
+        errors[smoothing.readings.others] = 0.0
     fits = [each for each in smoothing.history if "move" in each]
     dimension = max(update.effective_dimension, 1.0)
     numbers: dict[str, Any] = {
@@ -65,26 +67,23 @@ def concluded(smoothing: Smoothing, settings: dict[str, Any]) -> EnsembleDraws:
     return EnsembleDraws(posterior, outcome, smoothing.witness())
 
 
-def _variance(smoothing: Smoothing, update: Update, draws: Block) -> tuple[Array, float]:
-    """Return the members' variance with a ratio control variate, and their typical spread over the Gaussian's.
+def _variance(smoothing: Smoothing, update: Update, draws: Block, kept: np.ndarray) -> tuple[Array, float]:
+    """Return the members' variance with a control variate, and their typical spread over the Gaussian's.
 
-    The control is the draws of the last Gaussian from the same random numbers, whose exact variance is known.
+    The control is the draws of the last Gaussian from the same random numbers, whose exact variance is known. Its
+    best coefficient, for the logarithms of variances, is the squared correlation of the two sets of draws.
     """
     prior = smoothing.posterior.prior
     noise, perturbations = smoothing.random_numbers(smoothing.origin, smoothing.size)
-    twins = prior.physical(
-        smoothing.placed(noise, perturbations, update.shifts(noise, perturbations, widened=True)).parameters
-    )
-    own, sampled = draws.array.var(axis=1), twins.array.var(axis=1)
-    exact = Approximation(update.gaussian).local_variance()
-    is_known = (sampled > exact / 3) & (
-        sampled < 3 * exact
-    )  # else rare values decide it, as under a level set
-    variance = own * np.divide(exact, sampled, out=np.ones_like(own), where=is_known)
-    total, count = allreduce_sum(
-        prior.space.comm, [np.sum(own[is_known] / sampled[is_known]), is_known.sum()]
-    )
-    return variance, float(np.sqrt(total / count)) if count else 1.0
+    shifts = update.shifts(noise, perturbations, widened=True)
+    twins = prior.physical(smoothing.placed(noise, perturbations, shifts).parameters).array
+    own, sampled, exact = draws.array.var(axis=1), twins.var(axis=1), Approximation(update.gaussian).local_variance()
+    rows = (sampled > exact / 3) & (sampled < 3 * exact) & (own > 0)  # else rare values decide, as under a level set
+    members, twins = (each - each.mean(axis=1, keepdims=True) for each in (draws.array[rows], twins[rows][:, kept]))
+    squares = np.mean(members * twins, axis=1) ** 2 / np.maximum(own[rows] * twins.var(axis=1), 1e-300)
+    total, count = allreduce_sum(prior.space.comm, [np.sum(own[rows] / sampled[rows]), rows.sum()])
+    own[rows] *= (exact[rows] / sampled[rows]) ** squares
+    return own, float(np.sqrt(total / count)) if count else 1.0
 
 
 def _faults(numbers: dict[str, Any], smoothing: Smoothing) -> Iterator[str]:
@@ -135,7 +134,7 @@ def _caveats(numbers: dict[str, Any], smoothing: Smoothing, prediction: Array) -
             "correct them, and their spread tends to be too wide."
         )
     yield "The smoother follows one mode of the posterior, and does not look for others."
-    if len(smoothing.readings.others):
+    if len(smoothing.readings.others) and smoothing.update and smoothing.update.walls is None:
         yield "Limits, and noise that is not Gaussian, are matched in mean and variance, but not in the draws' tails."
     if numbers["failures"]:
         yield f"{numbers['failures']} of {numbers['evaluations']} runs failed. The last: {smoothing.failures.last}"

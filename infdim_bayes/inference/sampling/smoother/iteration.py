@@ -33,9 +33,9 @@ SETTLED = 0.01
 """Learning ends when an iteration changes the Gaussian by so many nats."""
 ARRIVED, LEAST_STEP, MAX_CORRECTIONS = 0.1, 0.1, 12
 """A member is corrected until its step is so many standard deviations, or has been cut to that share, or so often."""
-WORSE = 2.0
+WORSE, FAR_WORSE = 2.0, 1e4
 """A batch whose centre costs so many times as much as a typical member of the last is set aside, and the next goes
-half as far. It was chosen by judgement."""
+half as far; or a quarter, beyond the second factor. They were chosen by judgement."""
 PIECE = 16
 """The runs that a group of ranks without workers makes between two chances of a checkpoint."""
 HUGE = 1e50
@@ -224,7 +224,7 @@ class Smoothing:
             solved.sum() < LEAST_SOLVED
             or self._central_misfit(data, misfit) + prior_cost > WORSE * (self.cost + 1)
         ):
-            self.reach /= 2 if cost < 1e4 * (self.cost + 1) or not solved.any() else 4
+            self.reach /= 4 if FAR_WORSE * (self.cost + 1) < cost < np.inf else 2
         else:
             features = (batch.parameters[solved] - prior.center) * self._scales[:, None]
             runs = Runs.after(self.runs, features, data)
@@ -242,10 +242,15 @@ class Smoothing:
             }
         reserve = max(self.size, int(CORRECTING_SHARE * self.max_runs))
         if numbers.get("change", np.inf) < SETTLED or self.evaluations + self.size + reserve > self.max_runs:
-            self.runs, self.dampings = None, np.ones(self.size)
-            assert self.members is not None
-            self.members = self._without_impossible(self.members)
+            self._end_learning()
         return numbers
+
+    def _end_learning(self) -> None:
+        members, update = self.members, self.update
+        assert members is not None and update is not None
+        perturbations = update.within_limits(members.noise, members.perturbations, self.key.at(self.origin).at(2))
+        self.members = self._without_impossible(replace(members, perturbations=perturbations))
+        self.runs, self.dampings = None, np.ones(self.size)
 
     def _central_misfit(self, data: Array, typical: float) -> float:
         """Return w Phi at the median of these data, less what the sampling error of that median may add."""
@@ -287,9 +292,10 @@ class Smoothing:
         noise, perturbations = members.noise[columns], members.perturbations[:, columns]
         shifts, is_lost = (members.shifts + steps * dampings)[columns], ~members.solved[columns]
         if is_lost.any():
-            new = self.random_numbers(len(self.history), int(is_lost.sum()))
-            noise.array[:, is_lost], perturbations[:, is_lost] = new[0].array, new[1]
-            shifts.array[:, is_lost] = update.shifts(*new).array
+            fresh, normals = self.random_numbers(len(self.history), int(is_lost.sum()))
+            normals = update.within_limits(fresh, normals, self.key.at(len(self.history)).at(2))
+            noise.array[:, is_lost], perturbations[:, is_lost] = fresh.array, normals
+            shifts.array[:, is_lost] = update.shifts(fresh, normals).array
         return self.placed(noise, perturbations, shifts)
 
     def _correct(self, trial: Members) -> dict[str, float]:

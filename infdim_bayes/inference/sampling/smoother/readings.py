@@ -31,6 +31,7 @@ class Readings:
         decorrelated: The linear map of t after which the errors are independent.
         others: The rows whose error is then not standard normal.
         terms: Gives those rows' terms of Phi, for an array with their rows alone.
+        sides: If those rows are detection limits, -1 for each that the reading is below, and 1 for the others.
     """
 
     standardized: Callable[[Array], Array]
@@ -39,6 +40,7 @@ class Readings:
     decorrelated: Callable[[Array], Array] = _unchanged
     others: np.ndarray = field(default_factory=lambda: np.empty(0, dtype=int))
     terms: Callable[[Array], Array] = _unchanged
+    sides: Array | None = None
 
     def misfits(self, standardized: Array) -> Array:
         """Return Phi for each column."""
@@ -92,11 +94,11 @@ def _linear(values: Array, scales: Array) -> _Scale:
     return lambda f: (f - values) / scales, lambda t: values + scales * t, lambda t: scales * np.ones_like(t)
 
 
-def _limits(likelihood: GaussianNoise | LogNormalNoise) -> tuple[np.ndarray, Callable[[Array], Array]]:
-    """Return the censored rows, and their terms of Phi."""
-    sides = np.zeros(0) if likelihood.sides is None else likelihood.sides
+def _limits(likelihood: GaussianNoise | LogNormalNoise) -> tuple[np.ndarray, Callable[[Array], Array], Array]:
+    """Return the censored rows, their terms of Phi, and their sides."""
+    sides = np.zeros(0) if likelihood.sides is None else likelihood.sides.astype(float)
     rows = np.flatnonzero(sides)
-    return rows, lambda t: -log_ndtr(sides[rows, None] * t)
+    return rows, lambda t: -log_ndtr(sides[rows, None] * t), sides[rows]
 
 
 def _counts(counts: Array) -> Readings:

@@ -10,7 +10,9 @@ from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.inference.sampling.smoother.readings import Readings
 from infdim_bayes.inference.sampling.smoother.regression import LinearFit
 from infdim_bayes.inference.sampling.smoother.sites import gaussian_sites
+from infdim_bayes.inference.sampling.smoother.walls import Walls
 from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.linalg.random import Key
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import on_root
 from infdim_bayes.runtime.stored_names import stored_as
@@ -21,7 +23,7 @@ NEGLIGIBLE = 1e-3
 """A direction is dropped if the data change its mean and its spread by less than this, in standard deviations."""
 
 
-@stored_as("SmootherUpdate", "gaussian", "gain", "aims", "widened", "plain", "precisions", "offset", "factor")
+@stored_as("SmootherUpdate", "gaussian", "gain", "aims", "widened", "plain", "precisions", "offset", "factor", "walls")
 @dataclass(frozen=True)
 class Update:
     """The posterior of a linear fit, and the moves that bring members to it.
@@ -38,6 +40,7 @@ class Update:
         precisions: That of each decorrelated datum, or of its site.
         offset: The standardized data that the fit gives at the prior's centre.
         factor: A root of their covariance under the prior, the fit's error included.
+        walls: The detection limits that members can be made to respect, if there are any.
     """
 
     gaussian: LowRankGaussian
@@ -48,6 +51,7 @@ class Update:
     precisions: Array
     offset: Array
     factor: Array
+    walls: Walls | None
 
     @staticmethod
     def of(posterior: Posterior, readings: Readings, fit: LinearFit) -> "Update":
@@ -63,11 +67,17 @@ class Update:
 
         precisions, roots, rotation, gain, widened, plain, values = on_root(prior.space.comm, dense_part)
         vectors = fit.axes @ rotation
-        mean = vectors @ (roots / (1 + roots**2) * ((values - offset) @ gain))[:, None]
+        along = roots / (1 + roots**2) * ((values - offset) @ gain)
+        gaussian, walls = LowRankGaussian(prior, vectors @ along[:, None], roots**2, vectors), None
+        if (sides := readings.sides) is not None:
+            rows = readings.others
+            images = sides[:, None] * factor[rows] @ rotation
+            margins, sites = sides * offset[rows] + images @ along, (sides * values[rows], precisions[rows])
+            walls = Walls(images / np.hypot(1, roots), margins, *sites, posterior.weight)
+            walls = walls.near(readings.decorrelated(errors)[rows].std(axis=1))
         whole = np.hstack([fit.factor, errors / np.sqrt(errors.shape[1])])
-        gaussian = LowRankGaussian(prior, mean, roots**2, vectors)
-        arrays = gain, values @ gain, widened, plain, precisions, fit.offset, whole
-        return Update(gaussian, *map(np.ascontiguousarray, arrays))
+        gain, widened, plain, whole = map(np.ascontiguousarray, (gain, widened, plain, whole))
+        return Update(gaussian, gain, values @ gain, widened, plain, precisions, fit.offset, whole, walls)
 
     @property
     def effective_dimension(self) -> float:
@@ -80,8 +90,18 @@ class Update:
         If they are `widened`, the perturbations stand for that too, and the members are draws of the Gaussian.
         """
         values, vectors = self.gaussian.values[:, None], self.gaussian.vectors
-        pulls = np.sqrt(values) * ((self.widened if widened else self.plain).T @ perturbations) - values * vectors.pair(noise)
+        projected = (self.widened if widened else self.plain).T @ perturbations
+        pulls = np.sqrt(values) * projected - values * vectors.pair(noise)
         return self.gaussian.mean + vectors @ (pulls / (1 + values))
+
+    def within_limits(self, noise: Block, perturbations: Array, key: Key) -> Array:
+        """Return the perturbations with which these members follow the `walls` themselves, and not their sites."""
+        if (walls := self.walls) is None:
+            return perturbations
+        roots = np.sqrt(self.gaussian.values)[:, None]
+        draws = (self.gaussian.vectors.pair(noise) + roots * (self.plain.T @ perturbations)) / np.hypot(1, roots)
+        moves = on_root(noise.space.comm, lambda: walls.moves(draws, key.generator()))
+        return perturbations + np.linalg.lstsq(self.plain.T, moves * np.hypot(1, roots) / roots)[0]
 
     def steps(self, noise: Block, perturbations: Array, shifts: Block, decorrelated: Array) -> Block:
         """Return each member's Gauss-Newton step of randomised maximum likelihood, from its own predictions."""
