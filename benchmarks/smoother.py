@@ -19,8 +19,19 @@ from mpi4py import MPI
 import infdim_bayes as ib
 
 RUNS = 1000
-PROBLEMS = {"darcy2d": problems.darcy2d, "aquifer": problems.aquifer, "heat2d": partial(problems.heat2d, n=16)}
-ESMDA_SETTINGS = [(2, 30, "none"), (4, 1, "none"), (6, 1.5, "none"), (4, 1, 2.0), (6, 1.5, 2.0), (8, 1.3, 3.0)]
+PROBLEMS = {
+    "darcy2d": problems.darcy2d,
+    "aquifer": problems.aquifer,
+    "heat2d": partial(problems.heat2d, n=16),
+}
+ESMDA_SETTINGS = [
+    (2, 30, "none"),
+    (4, 1, "none"),
+    (6, 1.5, "none"),
+    (4, 1, 2.0),
+    (6, 1.5, 2.0),
+    (8, 1.3, 3.0),
+]
 ESMDA_SETTINGS += [(4, 5, 1.0), (8, 2, 1.0), (4, 5, "hard"), (4, 5, "soft")]
 """The steps, the ratio of their inflations, and the localisation. They are those around the best of a wider search."""
 
@@ -88,7 +99,8 @@ def compare(name: str, variants: dict[str, Method]) -> None:
     for label, method in variants.items():
         began, found = time.process_time(), np.array([errors(method, seed) for seed in range(options.seeds)])
         seconds, (mean, std) = (time.process_time() - began) / options.seeds, found.mean(axis=0)
-        print(f"{name}, {label}: mean {mean:.3f}, std {std:.3f}, {seconds:.1f} s; {found.round(3).tolist()}", flush=True)
+        print(f"{name}, {label}: mean {mean:.3f}, std {std:.3f}, {seconds:.1f} s")
+        print(f"    by seed: {found.round(3).tolist()}", flush=True)
 
 
 if options.problem == "heat2d":  # it is linear
@@ -101,4 +113,5 @@ compare("ensemble_smoother", {"defaults": ours})
 if not options.alone:
     compare("pCN", {f"warm-up {warmup}": partial(pcn, warmup) for warmup in (300, 700)})
     if importlib.util.find_spec("iterative_ensemble_smoother"):
-        compare("ES-MDA", {"{} steps, ratio {}, localisation {}".format(*each): partial(esmda, *each) for each in ESMDA_SETTINGS})
+        label = "{} steps, ratio {}, localisation {}".format
+        compare("ES-MDA", {label(*each): partial(esmda, *each) for each in ESMDA_SETTINGS})

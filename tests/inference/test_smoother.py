@@ -1,12 +1,12 @@
 """The ensemble smoother, against closed forms and quadrature."""
 
-import json
 import shutil
 import zlib
 from pathlib import Path
 
 import linear
 import numpy as np
+import pandas as pd
 import pytest
 import resumable
 import scipy.stats
@@ -73,6 +73,7 @@ def test_the_errors_vanish_as_members_are_added():
     assert max(found[1]) < 0.2 and max(found[2]) < 1e-3
 
 
+@pytest.mark.thorough
 def test_localisation_finds_local_sensitivities_among_many_more_unknowns_than_runs():
     matrix = np.zeros((30, 1500))
     for row in range(30):
@@ -269,14 +270,18 @@ def test_the_result_serves_as_any_other_draws_do(comm, folder):
     predicted = ib.predict(result, problem.model)
     assert_allclose(predicted.mean, problem.matrix @ mean, atol=1e-5)
     assert ib.find_map(posterior, start=result).converged
-    check, exact = ib.check_fit(result.linearized()), ib.check_fit(ib.laplace(posterior))
+    check, exact = ib.check_fit(result), ib.check_fit(ib.laplace(posterior))
     assert_allclose(check.residuals, exact.residuals, atol=1e-3)
     assert check.sensors.equals(exact.sensors)
     ib.save(folder / "saved", result)
     again = ib.load(folder / "saved", posterior)
     assert again.summary() == result.summary() and again.history == result.history
     assert_array_equal(numbers_of(again), numbers_of(result))
-    assert json.loads((folder / "saved" / "summary.json").read_text())
+    assert result.diagnosis in (folder / "saved" / "report.html").read_text()
+    ib.export(folder / "nodes.csv", result)
+    assert_allclose(
+        np.sort(pd.read_csv(folder / "nodes.csv")["std"]), np.sort(whole(result.std())), rtol=1e-5
+    )
 
 
 @pytest.mark.thorough

@@ -77,9 +77,17 @@ def _variance(smoothing: Smoothing, update: Update, draws: Block, kept: np.ndarr
     noise, perturbations = smoothing.random_numbers(smoothing.origin, smoothing.size)
     shifts = update.shifts(noise, perturbations, widened=True)
     twins = prior.physical(smoothing.placed(noise, perturbations, shifts).parameters).array
-    own, sampled, exact = draws.array.var(axis=1), twins.var(axis=1), Approximation(update.gaussian).local_variance()
-    rows = (sampled > exact / 3) & (sampled < 3 * exact) & (own > 0)  # else rare values decide, as under a level set
-    members, twins = (each - each.mean(axis=1, keepdims=True) for each in (draws.array[rows], twins[rows][:, kept]))
+    own, sampled, exact = (
+        draws.array.var(axis=1),
+        twins.var(axis=1),
+        Approximation(update.gaussian).local_variance(),
+    )
+    rows = (
+        (sampled > exact / 3) & (sampled < 3 * exact) & (own > 0)
+    )  # else rare values decide, as under a level set
+    members, twins = (
+        each - each.mean(axis=1, keepdims=True) for each in (draws.array[rows], twins[rows][:, kept])
+    )
     squares = np.mean(members * twins, axis=1) ** 2 / np.maximum(own[rows] * twins.var(axis=1), 1e-300)
     total, count = allreduce_sum(prior.space.comm, [np.sum(own[rows] / sampled[rows]), rows.sum()])
     own[rows] *= (exact[rows] / sampled[rows]) ** squares

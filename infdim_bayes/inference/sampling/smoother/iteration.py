@@ -248,7 +248,9 @@ class Smoothing:
     def _end_learning(self) -> None:
         members, update = self.members, self.update
         assert members is not None and update is not None
-        perturbations = update.within_limits(members.noise, members.perturbations, self.key.at(self.origin).at(2))
+        perturbations = update.within_limits(
+            members.noise, members.perturbations, self.key.at(self.origin).at(2)
+        )
         self.members = self._without_impossible(replace(members, perturbations=perturbations))
         self.runs, self.dampings = None, np.ones(self.size)
 

@@ -23,7 +23,18 @@ NEGLIGIBLE = 1e-3
 """A direction is dropped if the data change its mean and its spread by less than this, in standard deviations."""
 
 
-@stored_as("SmootherUpdate", "gaussian", "gain", "aims", "widened", "plain", "precisions", "offset", "factor", "walls")
+@stored_as(
+    "SmootherUpdate",
+    "gaussian",
+    "gain",
+    "aims",
+    "widened",
+    "plain",
+    "precisions",
+    "offset",
+    "factor",
+    "walls",
+)
 @dataclass(frozen=True)
 class Update:
     """The posterior of a linear fit, and the moves that bring members to it.
@@ -99,7 +110,9 @@ class Update:
         if (walls := self.walls) is None:
             return perturbations
         roots = np.sqrt(self.gaussian.values)[:, None]
-        draws = (self.gaussian.vectors.pair(noise) + roots * (self.plain.T @ perturbations)) / np.hypot(1, roots)
+        draws = (self.gaussian.vectors.pair(noise) + roots * (self.plain.T @ perturbations)) / np.hypot(
+            1, roots
+        )
         moves = on_root(noise.space.comm, lambda: walls.moves(draws, key.generator()))
         return perturbations + np.linalg.lstsq(self.plain.T, moves * np.hypot(1, roots) / roots)[0]
 

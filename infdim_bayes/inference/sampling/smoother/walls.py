@@ -46,7 +46,9 @@ class Walls:
         rows = (self.margins < REACH * spreads) & (lengths > 1e-3)
         if not rows.any() or (errors > ACCURATE * spreads)[rows].any():
             return None
-        return Walls(self.images[rows], self.margins[rows], self.values[rows], self.precisions[rows], self.weight)
+        return Walls(
+            self.images[rows], self.margins[rows], self.values[rows], self.precisions[rows], self.weight
+        )
 
     def _log_ratios(self, margins: Array) -> Array:
         """Return the logarithm of the limits' likelihood over their sites, for each column."""
@@ -65,8 +67,14 @@ class Walls:
         for row in np.resize(generator.permutation(size), max(min(SWEEPS * size, MAX_WORK // size), 20)):
             normal = self.images[row] / np.linalg.norm(self.images[row])
             slopes, here, other = self.images @ normal, normal @ moved, generator.standard_normal(count)
-            levels, angles = logs - generator.exponential(size=count), generator.uniform(0, 2 * np.pi, count)
-            low, high, steps, searching = angles - 2 * np.pi, angles, np.zeros(count), np.ones(count, dtype=bool)
+            levels = logs - generator.exponential(size=count)
+            angles: Array = generator.uniform(0, 2 * np.pi, count)
+            low, high, steps, searching = (
+                angles - 2 * np.pi,
+                angles,
+                np.zeros(count),
+                np.ones(count, dtype=bool),
+            )
             for _ in range(60):
                 steps[searching] = (here * (np.cos(angles) - 1) + other * np.sin(angles))[searching]
                 logs[searching] = self._log_ratios(margins[:, searching] + np.outer(slopes, steps[searching]))
