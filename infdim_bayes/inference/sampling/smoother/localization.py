@@ -107,7 +107,8 @@ def _candidates(
     for each, gains in zip(selections, all_gains, strict=True):
         # Once the chosen unknowns are projected out, a neighbour of theirs gains more than it shows here.
         places = np.flatnonzero(gains > each.least_gain(unknowns) * (0.01 if each.numbers else 1.0))
-        places = places[np.argsort(-gains[places], kind="stable")[:CANDIDATES]]
+        if len(places) > CANDIDATES:
+            places = places[np.argpartition(-gains[places], CANDIDATES)[:CANDIDATES]]
         mine.append((gains[places], numbers[places], rows[places]))
     offers = []
     for pieces in zip(*(comm.allgather(mine) if comm.size > 1 else [mine]), strict=True):

@@ -69,12 +69,8 @@ class Walls:
             slopes, here, other = self.images @ normal, normal @ moved, generator.standard_normal(count)
             levels = logs - generator.exponential(size=count)
             angles: Array = generator.uniform(0, 2 * np.pi, count)
-            low, high, steps, searching = (
-                angles - 2 * np.pi,
-                angles,
-                np.zeros(count),
-                np.ones(count, dtype=bool),
-            )
+            low, high = angles - 2 * np.pi, angles
+            steps, searching = np.zeros(count), np.ones(count, dtype=bool)
             for _ in range(60):
                 steps[searching] = (here * (np.cos(angles) - 1) + other * np.sin(angles))[searching]
                 logs[searching] = self._log_ratios(margins[:, searching] + np.outer(slopes, steps[searching]))
