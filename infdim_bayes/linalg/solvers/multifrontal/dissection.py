@@ -15,9 +15,9 @@ from infdim_bayes.linalg.solvers.multifrontal.fronts import Indices
 from infdim_bayes.runtime.compilation import kernel, subroutine
 
 LANDMARKS = 8
-"""The number of nodes from which distances are taken."""
+"""The number of nodes from which distances are taken: by judgement, as many as a cube has corners."""
 LEAF = 8
-"""A part with so many nodes is not cut."""
+"""A part with so many nodes is not cut, since its front would be merged with its neighbours anyway."""
 MAX_CUBES = 100
 """The cubes of the separators' sizes add up to about 2 n^2 in a solid, for each unknown at a node. Beyond this many
 times n^2, a few long rows have brought all nodes close together, as the unknown of a global constraint does."""

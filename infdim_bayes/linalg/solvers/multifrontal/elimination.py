@@ -43,7 +43,7 @@ from infdim_bayes.runtime.simd import LANES, load, local_vectors, store, zero_ve
 
 NARROW = 32
 """A front with so many pivots at most is eliminated without BLAS, whose calls would cost more than their arithmetic.
-Most fronts are that narrow. On Darcy problems, any limit from 24 to 48 gave the same time."""
+Most fronts are that narrow. The limit was chosen by judgement."""
 
 
 @kernel

@@ -32,7 +32,7 @@ VECTOR_ERROR, BLOCK_ERROR = 2.0**-24, 2.0**-22
 """The relative errors of solves with the rounded factors: that of single precision, and more for its sums."""
 MAX_GROWTH = 1e7
 """If the equilibrated matrix magnifies a uniform load by more, the factors are not rounded. A nearly null vector, as of
-a body that is barely held, would then swamp the rest of a solution. Diffusion on a million unknowns gives 1e6."""
+a body that is barely held, would then swamp the rest of a solution. By judgement; diffusion gives about 1 / h^2."""
 
 
 class Analysis:

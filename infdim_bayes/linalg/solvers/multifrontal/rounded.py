@@ -28,7 +28,7 @@ from infdim_bayes.runtime.compilation import kernel, subroutine
 from infdim_bayes.runtime.simd import LANES, in_lanes, lane_sum, load, local_like, store, zero_of, zero_vector
 
 LOOKAHEAD = 1024
-"""The tiles are asked for this many numbers ahead. Distances from 512 to 4096 did about as well."""
+"""The tiles are asked for this many numbers ahead, as the panels are in `substitution.py`."""
 SINGLES = 2 * LANES
 """So many numbers in single precision fill a register. The rows of a block are padded to a multiple of that."""
 

@@ -35,8 +35,8 @@ FLAT_WORK = 10, 30
 """Level sets leave so many times n^1.5 operations on a compact mesh in 2D, which minimum degree did not better on any
 of those tried. It may do so on a thin domain, which has fewer, and on a graph that is no mesh, which has more."""
 METIS_SAVING = 45_000
-"""METIS is tried where it may save more operations than this for each row, since it takes ten times as long as the
-others. On solids it left a quarter of minimum degree's operations at best."""
+"""METIS is tried where it may save more operations than this for each row, since it takes up to ten times as long
+as the others. On solids it left a quarter of minimum degree's operations at best."""
 MAX_PIVOTS = 320
 """No front has more pivots, since each pivot block is inverted. From 80 to 1280, the time to factor Darcy
 problems of 16,000 and 66,000 unknowns changed by 6 %."""
