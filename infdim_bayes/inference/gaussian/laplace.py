@@ -149,7 +149,7 @@ class LaplaceApproximation(CentredOnMap, GaussianResult):
 
     @property
     def log_normalizer_error(self) -> float:
-        """The standard error from estimating the spectrum's tail. It is zero on the data-space route."""
+        """The standard error from estimating the spectrum's tail. It is zero where all eigenvalues were computed."""
         return self.spectrum.log_det_error / 2
 
     @property
