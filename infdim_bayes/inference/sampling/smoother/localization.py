@@ -81,7 +81,7 @@ def local_sensitivities(runs: Block, weights: Array, ridge: Ridge) -> scipy.spar
     lengths = np.maximum(np.sqrt(np.einsum("ij,ij->i", rows, rows)), 1e-150)
     rows /= lengths[:, None]
     numbers = global_numbers(space.comm, space.local_size)
-    local = scipy.sparse.lil_array((space.local_size, len(ridge.along)))
+    found: list[tuple[int, int, float]] = []
     for part in slices(len(ridge.along), 64):
         selections = [
             _Selection(along / roots, beyond / ridge.penalty, design.freedom)
@@ -93,10 +93,11 @@ def local_sensitivities(runs: Block, weights: Array, ridge: Ridge) -> scipy.spar
             if not (active := [each for each, offer in offers if each.add_from(*offer, space.size)]):
                 break
         for datum, each in enumerate(selections, part.start):
-            mine = np.isin(each.numbers, numbers)
-            places = np.searchsorted(numbers, each.numbers)[mine]
-            local[places, datum] = each.coefficients()[mine] / lengths[places]
-    return local.tocsr()
+            found += zip(each.numbers, [datum] * len(each.numbers), each.coefficients(), strict=True)
+    chosen, data, values = np.reshape(found, (-1, 3)).T
+    mine = np.isin(chosen, numbers)
+    places, shape = np.searchsorted(numbers, chosen[mine]), (space.local_size, len(ridge.along))
+    return scipy.sparse.csr_array((values[mine] / lengths[places], (places, data[mine].astype(int))), shape)
 
 
 def _candidates(
