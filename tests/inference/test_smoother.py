@@ -1,6 +1,7 @@
 """The ensemble smoother, against closed forms and quadrature."""
 
 import shutil
+import threading
 import zlib
 from pathlib import Path
 
@@ -292,3 +293,21 @@ def test_a_stored_result_opens_and_a_stored_checkpoint_goes_on(tmp_path):
     resumed = darcy(comm, tmp_path / "checkpoint")
     assert_allclose(numbers_of(resumed), stored, atol=1e-5)
     assert_allclose(numbers_of(ib.load(tmp_path / "result", resumed.posterior)), stored, atol=1e-12)
+
+
+def test_chains_and_members_are_run_on_the_workers_and_do_not_depend_on_them():
+    def run(workers):
+        threads = set()
+
+        def f(m):
+            threads.add(threading.get_ident())
+            return np.exp(m) * (np.nan if crashes(m, 0.1) else 1)
+
+        model = ib.CallableModel(f, workers=workers)
+        posterior = ib.Posterior(ib.Gaussian([0.1], 1.0), model, ib.GaussianNoise([2.0], std=0.5))
+        chains, used = ib.sample(posterior, 8, seed=0, method="pcn", warmup=4), len(threads)
+        return used, chains.draws.array, ib.ensemble_smoother(posterior, 20, seed=0, max_runs=60).draws.array
+
+    alone, shared = run(1), run(3)
+    assert alone[0] == 1 < shared[0]
+    assert_array_equal(np.vstack(alone[1:]), np.vstack(shared[1:]))
