@@ -228,7 +228,7 @@ class Smoothing:
         else:
             features = (batch.parameters[solved] - prior.center) * self._scales[:, None]
             runs = Runs.after(self.runs, features, data)
-            self.runs = self.update = None  # their memory serves the new fit
+            self.runs = None  # the earlier copy is freed before the fit
             self.runs, fit = runs.fitted(prior, self._scales, localize=self.localize)
             self.update = update = Update.of(posterior, self.readings, fit)
             self.members, self.origin, self.anchor, self.cost = batch, len(self.history), centre, cost
