@@ -335,7 +335,9 @@ class FieldSpace(Space):
         """Return whether each unknown is one component's value at a point."""
         functions = self.functions
         return (
-            functions.element.interpolation_ident and value_size(functions) == functions.dofmap.index_map_bs
+            not functions.ufl_element().is_mixed  # on which DOLFINx's own test crashes
+            and functions.element.interpolation_ident
+            and value_size(functions) == functions.dofmap.index_map_bs
         )
 
     def transfer_from(self, other: Space) -> Callable[[Block], Block]:
