@@ -33,6 +33,22 @@ def _row_times(rows: Rows, row: Any, vectors: Any) -> Any:
 
 
 @subroutine(forceinline=True)
+def _reversed_row_times(rows: Rows, row: Any, vectors: Any) -> Any:
+    """Return `_row_times`, summed from the right. A backward sweep then waits only at the end for its last result."""
+    starts, columns, values = rows
+    one, two = np.uint64(1), np.uint64(2)
+    first, at = np.uint64(starts[row]), np.uint64(starts[row + one])
+    even = odd = zero_of(vectors)
+    while at > first + one:
+        at -= two
+        odd += values[at + one] * vectors[columns[at + one]]
+        even += values[at] * vectors[columns[at]]
+    if at > first:
+        even += values[first] * vectors[columns[first]]
+    return even + odd
+
+
+@subroutine(forceinline=True)
 def _spread(rows: Rows, row: Any, vector: Any, vectors: Any) -> None:
     """Add the transpose of one row, times a vector, to the vectors."""
     starts, columns, values = rows
@@ -117,7 +133,7 @@ def kernels_for(width: int) -> Kernels:
         for step in range(len(pivots)):
             i = np.uint64(len(pivots) - 1 - step)
             known = b[i] + excess[i] * x[i] - _row_times(lower, i, x) - _row_times(remote, i, far)
-            x[i] = pivots[i] * (known - _row_times(upper, i, x))
+            x[i] = pivots[i] * (known - _reversed_row_times(upper, i, x))
 
     return Kernels(add_product, product, sweep_forwards, restrict_residual, sweep_backwards)
 

@@ -10,6 +10,8 @@ from infdim_bayes.linalg.solvers.multigrid.panels import Panel, combine, inner_p
 from infdim_bayes.runtime.checks import Array
 
 MAX_CG_ITERATIONS = 120
+BEST_RATE = 0.1
+"""A step of CG is not expected to reduce the error by more than this. It bounds what an extrapolation can miss."""
 RESTART = 40
 """GMRES returns after so many iterations, each of which keeps a panel. Stokes flow gains three digits or so in them."""
 
@@ -44,15 +46,19 @@ def _ratio(numerators: Array | float, denominators: Array, where: np.ndarray) ->
 
 
 def conjugate_gradients(system: System, start: Panel, goals: Array) -> Iterate | None:
-    """Run preconditioned CG (Hestenes and Stiefel, 1952), which breaks down at a curvature that is not positive."""
+    """Run preconditioned CG (Hestenes and Stiefel, 1952), which breaks down at a curvature that is not positive.
+
+    The last step's error is extrapolated from the two before it, since measuring it would cost one more cycle.
+    """
     residuals, preconditioned = start
     solutions, directions, images = panels_like(residuals, 3)
-    is_active, before = np.ones(len(goals), dtype=bool), np.full(len(goals), np.inf)
-    for iteration in range(MAX_CG_ITERATIONS + 1):
+    is_active, before, errors = np.ones(len(goals), dtype=bool), np.full(len(goals), np.inf), np.zeros(len(goals))
+    for iteration in range(1, MAX_CG_ITERATIONS + 1):
         energies, squares = inner_products(system.comm, start, preconditioned)
-        is_active &= ~(np.sqrt(squares) <= goals)
-        if not is_active.any() or iteration == MAX_CG_ITERATIONS:
-            break
+        now = np.sqrt(squares)
+        is_active &= ~(now <= goals)
+        if not is_active.any():
+            return Iterate(solutions, np.minimum(now, goals), iteration - 1)
         combine(directions, _ratio(energies, before, is_active), preconditioned[None], 1.0 * is_active[None])
         system.multiply(directions, images)
         curvatures = inner_products(system.comm, images[None], directions)[0]
@@ -60,9 +66,13 @@ def conjugate_gradients(system: System, start: Panel, goals: Array) -> Iterate |
             return None
         lengths, before = _ratio(energies, curvatures, is_active)[None], energies
         combine(solutions, 1.0, directions[None], lengths)
+        expected, errors = now * np.clip(now / errors, BEST_RATE, 1.0), now
+        is_active &= expected > goals
+        if not is_active.any() or iteration == MAX_CG_ITERATIONS:
+            break
         combine(residuals, 1.0, images[None], -lengths)
         system.precondition(residuals, preconditioned)
-    return Iterate(solutions, np.sqrt(squares), iteration)
+    return Iterate(solutions, np.where(is_active, expected, goals), iteration)
 
 
 def gmres(system: System, start: Panel, goals: Array) -> Iterate | None:
