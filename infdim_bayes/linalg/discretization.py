@@ -31,11 +31,13 @@ class VertexSpace(NamedTuple):
         rows: The owned row of each owned vertex and component.
         interpolation: The owned rows of the matrix that takes it into the whole space, unless they are the same.
         smooth_modes: Columns with the constants of each component, and the rotations of each vector.
+        dimension: That of the cells.
     """
 
     rows: np.ndarray
     interpolation: scipy.sparse.csr_array | None
     smooth_modes: Array
+    dimension: int
 
 
 class FactorSize(NamedTuple):

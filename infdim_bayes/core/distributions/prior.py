@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 from infdim_bayes.core.distributions.combinations import Combinations
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
-from infdim_bayes.linalg.blocks import Block, Operator, Space, slices
+from infdim_bayes.linalg.blocks import SLICE_WIDTH, Block, Operator, Space, slices
 from infdim_bayes.linalg.random import Key, Stream
 from infdim_bayes.linalg.solvers.tolerance import solve_tolerance
 from infdim_bayes.runtime.checks import Array
@@ -176,7 +176,9 @@ class Prior(GaussianMeasure):
         sums = np.zeros(len(read(self.center)))
         groups = self.space.groups if self.space.groups.are_synchronised else SINGLE_GROUP
         with Progress(groups.world_of(comm), "Variance", self.space.size > 50_000) as report:
-            for part in slices(count, 16 * groups.count):
+            first = min(16 * groups.count, count)
+            later = slices(count - first, SLICE_WIDTH * groups.count)
+            for part in [slice(first), *(slice(first + each.start, first + each.stop) for each in later)]:
                 numbers = range(count)[part]
                 with solve_tolerance(rtol or 1e-10), groups.independently():
                     noise = self.cheap_noise(Stream.VARIANCES.key(), numbers[groups.portion(len(numbers))])

@@ -84,10 +84,10 @@ class FiniteElements:
         if self._is_one_element and chosen[0].functions.dofmap.list.shape[1] == corners:
             vertices = chosen[0].functions.dofmap.list
             modes = self._smooth_modes(fields, vertices, self._local_size // width)
-            return VertexSpace(np.arange(self._local_size).reshape(-1, width), None, modes)
+            return VertexSpace(np.arange(self._local_size).reshape(-1, width), None, modes, topology.dim)
 
         vertices = topology.connectivity(topology.dim, 0).array.reshape(-1, corners)
-        numbers, rows = global_indices(topology.index_map(0)), []
+        numbers, rows = global_indices(topology.index_map(0)), list[np.ndarray]()
         columns, weights = np.zeros((self._local_size, corners), int), np.zeros((self._local_size, corners))
         for functions, first, owned in chosen:
             element, size = functions.ufl_element().basix_element, functions.ufl_element().block_size
@@ -109,7 +109,8 @@ class FiniteElements:
         shape = self._local_size, topology.index_map(0).size_global * width
         interpolation = scipy.sparse.csr_array((weights.ravel(), columns.ravel(), starts), shape=shape)
         interpolation.eliminate_zeros()
-        return VertexSpace(np.column_stack(rows), interpolation, self._smooth_modes(fields, vertices, count))
+        modes = self._smooth_modes(fields, vertices, count)
+        return VertexSpace(np.column_stack(rows), interpolation, modes, topology.dim)
 
     def _smooth_modes(self, fields: Sequence[Field], vertices: np.ndarray, count: int) -> Array:
         """Return the modes on the first `count` of the vertices, which each cell lists."""

@@ -19,6 +19,8 @@ _NO_SOLVERS = {f"mg_{level}_{name}": kind for level in ("levels", "coarse")
 """Only the interpolations and the coarse matrices are used, so PETSc need set up no smoothers."""
 _BOOMERAMG = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "strong_threshold": 0.25}
 """HMIS coarsening with truncated extended+i interpolation keeps the coarse matrices sparse."""
+_AGGRESSIVE = {"agg_nl": 1, "agg_num_paths": 2}
+"""In a solid, one level of aggressive coarsening halves the cost of a cycle, and adds up to half as many."""
 
 
 class Levels(NamedTuple):
@@ -68,12 +70,14 @@ def levels_of_fields(
         scale_mat(interpolation, is_free[rows], is_free[at_vertices])
         levels = levels.extended([interpolation])
     if width == 1:
-        return algebraic_levels(levels, given)
+        return algebraic_levels(levels, given, is_solid=vertices.dimension == 3)
     levels.operators[-1].setBlockSize(width)
     return algebraic_levels(levels, given, vertices.smooth_modes / scale[at_vertices, None])
 
 
-def algebraic_levels(levels: Levels, given: Options, smooth_modes: Array | None = None) -> Levels:
+def algebraic_levels(
+    levels: Levels, given: Options, smooth_modes: Array | None = None, *, is_solid: bool = False
+) -> Levels:
     """Return the levels, followed by those that PETSc makes for the last of them.
 
     Several components take GAMG's smoothed aggregation (Vanek, Mandel and Brezina, 1996), whose coarse levels hold
@@ -86,7 +90,7 @@ def algebraic_levels(levels: Levels, given: Options, smooth_modes: Array | None 
     limit = min(MAX_COARSEST, mat.getSize()[0] // 10)
     options: Options = {"pc_type": "gamg", "pc_gamg_coarse_eq_limit": limit, "pc_gamg_threshold": 0.01}
     if smooth_modes is None and not given and PETSc.Sys.hasExternalPackage("hypre"):
-        classical = _BOOMERAMG | {"max_coarse_size": limit}
+        classical = _BOOMERAMG | {"max_coarse_size": limit} | (_AGGRESSIVE if is_solid else {})
         options = {"pc_type": "hmg", "hmg_inner_pc_type": "hypre"}
         options |= {f"hmg_inner_pc_hypre_boomeramg_{name}": value for name, value in classical.items()}
     if smooth_modes is not None:

@@ -1,5 +1,7 @@
 """The V-cycle, on panels."""
 
+from typing import Self
+
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import DTypeLike
@@ -26,6 +28,12 @@ class Cycle:
         self._interpolations = [Coupling(comm, mat, dtype) for mat in levels.interpolations]
         last = levels.operators[-1]
         self._inverse = _DenseInverse(comm, last) if last.getSize()[0] <= MAX_COARSEST else None
+
+    def with_finest(self, mat: PETSc.Mat, dtype: DTypeLike) -> Self:
+        """Take another matrix, for which the same coarse levels are to serve, and return this cycle."""
+        del self._matrices[0]
+        self._matrices.insert(0, SquareMatrix(self.comm, mat, dtype))
+        return self
 
     def multiply(self, panel: Panel, out: Panel) -> None:
         self._matrices[0].multiply(panel, out)

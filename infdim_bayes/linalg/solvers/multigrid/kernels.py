@@ -34,7 +34,10 @@ def _row_times(rows: Rows, row: Any, vectors: Any) -> Any:
 
 @subroutine(forceinline=True)
 def _reversed_row_times(rows: Rows, row: Any, vectors: Any) -> Any:
-    """Return `_row_times`, summed from the right. A backward sweep then waits only at the end for its last result."""
+    """Return `_row_times`, summed from the right.
+
+    A backward sweep then reads memory in one direction, and waits only at a row's end for the result before it.
+    """
     starts, columns, values = rows
     one, two = np.uint64(1), np.uint64(2)
     first, at = np.uint64(starts[row]), np.uint64(starts[row + one])
@@ -132,7 +135,12 @@ def kernels_for(width: int) -> Kernels:
         b, x, far = in_lanes(loads, width), in_lanes(panel, width), in_lanes(ghosts, width)
         for step in range(len(pivots)):
             i = np.uint64(len(pivots) - 1 - step)
-            known = b[i] + excess[i] * x[i] - _row_times(lower, i, x) - _row_times(remote, i, far)
+            known = (
+                b[i]
+                + excess[i] * x[i]
+                - _reversed_row_times(remote, i, far)
+                - _reversed_row_times(lower, i, x)
+            )
             x[i] = pivots[i] * (known - _reversed_row_times(upper, i, x))
 
     return Kernels(add_product, product, sweep_forwards, restrict_residual, sweep_backwards)

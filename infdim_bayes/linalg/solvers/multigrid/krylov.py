@@ -52,7 +52,11 @@ def conjugate_gradients(system: System, start: Panel, goals: Array) -> Iterate |
     """
     residuals, preconditioned = start
     solutions, directions, images = panels_like(residuals, 3)
-    is_active, before, errors = np.ones(len(goals), dtype=bool), np.full(len(goals), np.inf), np.zeros(len(goals))
+    is_active, before, errors = (
+        np.ones(len(goals), dtype=bool),
+        np.full(len(goals), np.inf),
+        np.zeros(len(goals)),
+    )
     for iteration in range(1, MAX_CG_ITERATIONS + 1):
         energies, squares = inner_products(system.comm, start, preconditioned)
         now = np.sqrt(squares)

@@ -21,6 +21,9 @@ from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 
 MAX_CONTRAST = 1e7
 """Single precision is not tried on a component whose diagonal departs from its typical size by more than this."""
+MAX_CHANGE = 1.6
+"""The coarse matrices serve on until an entry of the diagonal has changed by this factor. Computing them takes as long
+as several solves. The value is by judgement."""
 
 
 class Split(NamedTuple):
@@ -54,6 +57,15 @@ class ScaledSystem(NamedTuple):
     dtype: DTypeLike
 
 
+class _Coarsened(NamedTuple):
+    """This is a `cycle`, with the `diagonal` of the matrix from which its coarse matrices were computed."""
+
+    cycle: Cycle
+    interpolations: list[PETSc.Mat]
+    diagonal: Array
+    dtype: DTypeLike
+
+
 class SystemBuilder:
     """This makes the systems for matrices of one pattern. All but the first take the first one's interpolations.
 
@@ -67,7 +79,7 @@ class SystemBuilder:
             elements.components, [each for field in split.second for each in field.components]
         )
         self._first, self._second = np.flatnonzero(~is_second), np.flatnonzero(is_second)
-        self._interpolations: dict[str, list[PETSc.Mat]] = {}
+        self._earlier: dict[str, _Coarsened] = {}
 
     def build(self, matrix: SparseMatrix, dtype: DTypeLike) -> ScaledSystem:
         """Return the system, in this precision or a higher one. Collective.
@@ -138,11 +150,19 @@ class SystemBuilder:
     def _cycle(
         self, name: str, mat: PETSc.Mat, coarsen: Callable[[PETSc.Mat], Levels], dtype: DTypeLike
     ) -> Cycle:
-        known = self._interpolations.get(name)
-        levels = coarsen(mat) if known is None else Levels([mat], []).extended(known)
-        self._interpolations[name] = levels.interpolations
+        """Return the cycle of this name, with as much of the earlier one's coarse levels as still serves."""
+        earlier, diagonal = self._earlier.get(name), diagonal_of(mat)
+        levels = Levels([mat], [])
         try:
-            return Cycle(self._comm, levels, dtype)
+            if earlier and earlier.dtype == dtype:
+                ratios = diagonal / earlier.diagonal
+                is_near = (ratios >= 1 / MAX_CHANGE) & (ratios <= MAX_CHANGE)
+                if earlier.interpolations and all_ranks(self._comm, is_near.all()):
+                    return earlier.cycle.with_finest(mat, dtype)
+            levels = levels.extended(earlier.interpolations) if earlier else coarsen(mat)
+            cycle = Cycle(self._comm, levels, dtype)
+            self._earlier[name] = _Coarsened(cycle, levels.interpolations, diagonal, dtype)
+            return cycle
         finally:
             for operator in levels.operators:
                 operator.destroy()
