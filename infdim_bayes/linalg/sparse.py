@@ -39,6 +39,34 @@ def home_comm(comm: MPI.Comm) -> MPI.Comm:
     return home
 
 
+def diagonal_of(mat: PETSc.Mat) -> Array:
+    """Return this rank's rows of the diagonal."""
+    vector = mat.getDiagonal()
+    values = vector.array_r.copy()
+    vector.destroy()
+    return values
+
+
+def scale_mat(mat: PETSc.Mat, rows: np.ndarray | float, columns: np.ndarray | float) -> PETSc.Mat:
+    """Multiply the rows and the columns of a matrix by these owned factors, and return it."""
+    right, left = mat.createVecs()
+    left.array_w[:], right.array_w[:] = rows, columns
+    mat.diagonalScale(left, right)
+    left.destroy()
+    right.destroy()
+    return mat
+
+
+def submatrix(mat: PETSc.Mat, rows: np.ndarray, columns: np.ndarray) -> PETSc.Mat:
+    """Return the block that has these of each rank's owned rows and columns. Collective."""
+    numbers = mat.getOwnershipRange()[0] + rows, mat.getOwnershipRangeColumn()[0] + columns
+    sets = [PETSc.IS().createGeneral(each.astype(PETSc.IntType), mat.comm) for each in numbers]
+    block = mat.createSubMatrix(*sets)
+    for each in sets:
+        each.destroy()
+    return block
+
+
 class Entries(NamedTuple):
     """These are the arrays of a matrix in compressed rows. The indices have no sign, for the sake of Numba."""
 
@@ -165,16 +193,19 @@ class SparseMatrix:
         return (12 * entries + 24 * sum(self.mat.getSize())) / self.mat.comm.size + 8000
 
     def diagonal(self) -> Array:
-        vector = self.mat.getDiagonal()
-        values = vector.array_r.copy()
-        vector.destroy()
-        return values
+        return diagonal_of(self.mat)
 
-    def absolute(self) -> "SparseMatrix":
-        """Return the matrix of the absolute values of the entries."""
-        starts, columns, values = self.mat.getValuesCSR()
+    def absolute(self, chosen: np.ndarray | None = None) -> "SparseMatrix":
+        """Return the matrix of the absolute values of the entries, in all owned rows or the `chosen` ones.
+
+        In that case, use only its `multiply`.
+        """
+        source = (
+            self.mat if chosen is None else submatrix(self.mat, chosen, np.arange(self.columns.local_size))
+        )
+        starts, columns, values = source.getValuesCSR()
         csr = (starts, columns, np.abs(values))
-        mat = PETSc.Mat().createAIJ(self.mat.getSizes(), csr=csr, comm=home_comm(self.rows.comm))
+        mat = PETSc.Mat().createAIJ(source.getSizes(), csr=csr, comm=home_comm(self.rows.comm))
         return SparseMatrix(mat, self.rows, self.columns)
 
     def on_first_rank(self) -> "SparseMatrix | None":

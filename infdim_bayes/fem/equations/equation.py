@@ -25,7 +25,7 @@ from infdim_bayes.linalg.solvers.nullspace import Nullspace, NullspaceSolver
 from infdim_bayes.linalg.solvers.petsc_options import Options
 from infdim_bayes.linalg.solvers.selection import SolverChoice, SolverPolicy
 from infdim_bayes.linalg.solvers.solver import Solver
-from infdim_bayes.linalg.sparse import SparseMatrix
+from infdim_bayes.linalg.sparse import SparseMatrix, scale_mat
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 
@@ -239,9 +239,7 @@ class Equation:
                 self.state_jacobian.assemble(matrix)
         if self.has_parameter_dependent_bcs:
             solver.unconstrained = self.state_jacobian.assemble(solver.unconstrained)
-        mask = matrix.mat.createVecLeft()
-        mask.array_w[:] = self._free
-        matrix.mat.diagonalScale(mask, mask)
+        mask = scale_mat(matrix.mat, self._free, self._free).createVecLeft()
         mask.array_w[:] = ~self._free
         matrix.mat.setDiagonal(mask, PETSc.InsertMode.ADD_VALUES)
         mask.destroy()

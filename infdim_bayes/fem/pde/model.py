@@ -168,7 +168,15 @@ class PDEModel(ModelWithSpace):
         options = collect_options(petsc_options, "pde_")
         singular = None if nullspace is None else partial(make_nullspace, nullspace, layout)
         self.equation = Equation(
-            layout.rows(form), self.state, inputs, conditions, options, self.counts, solver, singular
+            layout.rows(form),
+            self.state,
+            inputs,
+            conditions,
+            options,
+            self.counts,
+            solver,
+            singular,
+            self.steps,
         )
         self.initial_equation = (
             None if initial is None else _initial_equation(initial, layout, self.parameter)

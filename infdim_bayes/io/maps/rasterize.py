@@ -94,8 +94,7 @@ class Rasterizer:
     def _cells_of_nodes(self) -> Indices:
         """Return the flat numbers of the cells from which the nodes of all ranks would be interpolated."""
         grid, space = self._alignment.grid, self._space
-        is_nodal = not space.functions.ufl_element().is_mixed and space.is_nodal
-        nodes = padded(space.owned_nodes()) if is_nodal else space.mesh.geometry.x
+        nodes = padded(space.owned_nodes()) if space.is_nodal else space.mesh.geometry.x
         indices = grid.indices(self._alignment.to_grid(nodes))
         is_on_a_cut = np.ones(len(nodes), bool)
         if (

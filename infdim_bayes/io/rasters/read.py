@@ -104,7 +104,7 @@ def _require_axes_of_mesh(names: str, dim: int) -> None:
 
 def _unknowns(fields: FieldSpace, values_at: Callable[[Array], Array]) -> Array:
     """Return the owned unknowns that interpolate a function, which all ranks call once and together."""
-    if not fields.functions.ufl_element().is_mixed and fields.is_nodal:
+    if fields.is_nodal:
         nodes = padded(fields.owned_nodes())
         return np.broadcast_to(values_at(nodes), (len(nodes), value_size(fields.functions))).ravel()
     # DOLFINx shows the points of other elements only to a function that it calls, and that must not communicate.

@@ -13,10 +13,12 @@ from infdim_bayes.linalg.sparse import SparseMatrix
 ALWAYS_FACTORED = 10_000
 """Up to so many unknowns nothing is estimated: a factorisation takes a fraction of a second."""
 
-PER_OPERATION, PER_FACTOR_ENTRY, PER_SETUP_ENTRY = 0.025, 1.0, 150.0
-PER_SOLVE_ENTRY = {"scalar": 60.0, "vector": 120.0, "saddle point": 300.0}
+PER_OPERATION, PER_FACTOR_ENTRY = 0.025, 1.0
+PER_SETUP_ENTRY, PER_SOLVE_ENTRY = 200.0, {"scalar": 40.0, "system": 70.0}
 """These are nanoseconds: for an operation of a factorisation and an entry of its factor in a solve; and for an entry
 of the matrix in multigrid's set-up and solve. They were measured on unit cubes, and only their ratios matter."""
+PIVOTING = 2.5
+"""MUMPS, which factors saddle points, was measured to take so many times as long."""
 MARGIN = 2.0
 """Multigrid must promise to be so many times faster, by judgement, since its speed depends on the coefficients."""
 MEMORY_SHARE = 0.2
@@ -38,9 +40,8 @@ def outlook_of(matrix: SparseMatrix, split: Split, *, symmetric: bool, solves: i
     entries, operations = elements.factor_size
     triangles = 1 if symmetric else 2
     direct = triangles * PER_OPERATION * operations + solves * PER_FACTOR_ENTRY * entries
-    kind = (
-        "saddle point" if split.second else "vector" if len(elements.fields[-1].components) > 1 else "scalar"
-    )
+    direct *= PIVOTING if split.second else 1.0
+    kind = "system" if elements.fields[-1].components.stop > 1 else "scalar"
     iterative = matrix.mat.getInfo(matrix.mat.InfoType.GLOBAL_SUM)["nz_used"]
     iterative *= triangles * PER_SETUP_ENTRY + solves * PER_SOLVE_ENTRY[kind]
     memory = memory_of(space.groups.world_of(space.comm)) / space.groups.count

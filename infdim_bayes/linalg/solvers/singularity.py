@@ -72,5 +72,10 @@ def equilibration(matrix: SparseMatrix) -> Array:
     scale = np.sqrt(np.abs(matrix.diagonal()))[:, None]
     if all_ranks(matrix.rows.comm, scale.all()):
         return scale
-    rows = matrix.absolute().multiply(np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0))
-    return np.where(scale > 0, scale, np.where(rows > 0, rows, 1.0))
+    constraints, inverses = (
+        np.flatnonzero(scale == 0),
+        np.divide(1.0, scale, out=np.zeros_like(scale), where=scale > 0),
+    )
+    sizes = matrix.absolute(constraints).multiply(inverses)
+    scale[constraints] = np.where(sizes > 0, sizes, 1.0)
+    return scale

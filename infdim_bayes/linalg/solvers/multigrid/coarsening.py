@@ -6,8 +6,8 @@ import numpy as np
 from petsc4py import PETSc
 
 from infdim_bayes.linalg.discretization import VertexSpace
-from infdim_bayes.linalg.solvers.multigrid.matrices import diagonal_of, scale_mat
 from infdim_bayes.linalg.solvers.petsc_options import Options, installed
+from infdim_bayes.linalg.sparse import diagonal_of, scale_mat
 from infdim_bayes.runtime.checks import Array
 
 PREFIX = "infdim_bayes_multigrid_"

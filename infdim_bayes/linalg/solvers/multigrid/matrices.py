@@ -16,6 +16,7 @@ from infdim_bayes.linalg.solvers.multigrid.kernels import (
     kernels_for,
 )
 from infdim_bayes.linalg.solvers.multigrid.panels import Panel
+from infdim_bayes.linalg.sparse import diagonal_of
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.simd import aligned_zeros
 
@@ -39,24 +40,6 @@ def _split(
     starts, columns, values = copy(REMOTE)
     ghosts, columns = np.unique(columns + first, return_inverse=True)
     return local, (starts, columns.astype(np.uint32), values), Halo(comm, ranges, ghosts)
-
-
-def diagonal_of(mat: PETSc.Mat) -> Array:
-    """Return this rank's rows of the diagonal."""
-    vector = mat.getDiagonal()
-    values = vector.array_r.copy()
-    vector.destroy()
-    return values
-
-
-def scale_mat(mat: PETSc.Mat, rows: np.ndarray | float, columns: np.ndarray | float) -> PETSc.Mat:
-    """Multiply the rows and the columns of a matrix by these owned factors, and return it."""
-    right, left = mat.createVecs()
-    left.array_w[:], right.array_w[:] = rows, columns
-    mat.diagonalScale(left, right)
-    left.destroy()
-    right.destroy()
-    return mat
 
 
 class Coupling:

@@ -16,8 +16,9 @@ from numpy.typing import DTypeLike
 from petsc4py import PETSc
 
 from infdim_bayes.linalg.solvers.multigrid.cycle import Cycle
-from infdim_bayes.linalg.solvers.multigrid.matrices import Coupling, scale_mat
+from infdim_bayes.linalg.solvers.multigrid.matrices import Coupling
 from infdim_bayes.linalg.solvers.multigrid.panels import Panel, panels_like
+from infdim_bayes.linalg.sparse import scale_mat
 from infdim_bayes.runtime.checks import Array
 
 MASS_FACTOR = 3.0

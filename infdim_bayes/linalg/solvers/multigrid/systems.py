@@ -12,10 +12,9 @@ from infdim_bayes.linalg.solvers.backend import random_probe
 from infdim_bayes.linalg.solvers.multigrid.coarsening import Levels, algebraic_levels, levels_of_fields
 from infdim_bayes.linalg.solvers.multigrid.cycle import Cycle
 from infdim_bayes.linalg.solvers.multigrid.krylov import System
-from infdim_bayes.linalg.solvers.multigrid.matrices import diagonal_of, scale_mat
 from infdim_bayes.linalg.solvers.multigrid.saddle_point import SaddlePoint, schur_terms
 from infdim_bayes.linalg.solvers.petsc_options import Options
-from infdim_bayes.linalg.sparse import SparseMatrix
+from infdim_bayes.linalg.sparse import SparseMatrix, diagonal_of, scale_mat, submatrix
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 
@@ -95,7 +94,7 @@ class SystemBuilder:
         dtype = dtype if contrast <= MAX_CONTRAST else np.float64
 
         def block(rows: np.ndarray, columns: np.ndarray) -> PETSc.Mat:
-            mat = _submatrix(matrix.mat, rows, columns) if self._split.second else matrix.mat.copy()
+            mat = submatrix(matrix.mat, rows, columns) if self._split.second else matrix.mat.copy()
             return scale_mat(mat, left[rows], right[columns])
 
         def coarsen(mat: PETSc.Mat) -> Levels:
@@ -166,15 +165,3 @@ class SystemBuilder:
         finally:
             for operator in levels.operators:
                 operator.destroy()
-
-
-def _submatrix(mat: PETSc.Mat, rows: np.ndarray, columns: np.ndarray) -> PETSc.Mat:
-    """Return the block of a square matrix that has these owned rows and columns."""
-    first = mat.getOwnershipRange()[0]
-    sets = [
-        PETSc.IS().createGeneral((first + each).astype(PETSc.IntType), mat.comm) for each in (rows, columns)
-    ]
-    block = mat.createSubMatrix(*sets)
-    for each in sets:
-        each.destroy()
-    return block
