@@ -219,7 +219,7 @@ def test_columns_of_any_size_reach_the_tolerance_in_panels_of_every_width(comm):
             found = np.vstack(comm.allgather(solver.solve(loads[columns]).array))
         errors = np.abs(found - exact[:, columns]).max(axis=0) / sizes[columns]
         assert rtol / 1000 < errors.max() < 20 * rtol
-    assert solver.backend._scaled.dtype == np.float32
+    assert solver.backend.refinements[False].scaled.dtype == np.float32
 
 
 KINDS = [
@@ -254,8 +254,7 @@ def test_each_kind_of_system_gives_the_direct_result_in_iterations_that_hardly_g
         with solve_tolerance(1e-8):
             solver.solve(random_loads(solver, 1))
         counts.append(solver.backend.iterations)
-        assert solver.backend._scaled.dtype == np.float32
-    print(kind, counts)
+        assert solver.backend.refinements[False].scaled.dtype == np.float32
     assert 4 < counts[1] <= min(1.5 * counts[0], 70)
 
 
@@ -285,7 +284,7 @@ def test_a_matrix_on_which_multigrid_fails_later_is_factored(comm, all_are_large
     model, exact = model_of("elastic", domain, "auto"), model_of("elastic", domain, "direct")(hundredfold)
     assert solver_of(model, 0.0).method == "multigrid"
     with monkeypatch.context() as patch:
-        patch.setattr(refinement.Multigrid, "_solve", lambda *_: False)
+        patch.setattr(refinement.Refinement, "solve", lambda *_: False)
         assert_allclose(model(hundredfold), exact, rtol=1e-9)
     assert solver_of(model).method == "multifrontal Cholesky"
     assert solver_of(model, 0.1).method == "multigrid"

@@ -13,7 +13,7 @@ from infdim_bayes.linalg.counts import Counts
 from infdim_bayes.linalg.solvers.backend import Backend, Multifrontal
 from infdim_bayes.linalg.solvers.factor_cost import Outlook, outlook_of
 from infdim_bayes.linalg.solvers.multifrontal.numeric import Analysis
-from infdim_bayes.linalg.solvers.multigrid.refinement import Multigrid
+from infdim_bayes.linalg.solvers.multigrid.backend import Multigrid
 from infdim_bayes.linalg.solvers.multigrid.systems import Split, split_of
 from infdim_bayes.linalg.solvers.petsc import FACTORIZATIONS, PetscSolver
 from infdim_bayes.linalg.solvers.petsc_options import Options
@@ -95,7 +95,7 @@ class SolverPolicy:
         if split.second or not any(
             key.startswith(("ksp_", "pc_hypre_", "mg_")) for key in given.keys() - own
         ):
-            return {MULTIGRID[bool(split.second)]: partial(Multigrid, name, own, symmetric)}
+            return {MULTIGRID[bool(split.second)]: partial(Multigrid, name, split, own, symmetric)}
         package = "gamg" if any(key.startswith(("pc_gamg_", "mg_")) for key in given) else "hypre"
         defaults = {"ksp_type": "gmres", "pc_type": package}
         return {f"{package} in PETSc's GMRES": partial(PetscSolver, name, defaults, given)}

@@ -1,6 +1,7 @@
 """A matrix, scaled and split by its fields, with the preconditioner that suits those."""
 
 from collections.abc import Callable
+from copy import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -60,7 +61,6 @@ class _Coarsened(NamedTuple):
     """This is a `cycle`, with the `diagonal` of the matrix from which its coarse matrices were computed."""
 
     cycle: Cycle
-    interpolations: list[PETSc.Mat]
     diagonal: Array
     dtype: DTypeLike
 
@@ -78,7 +78,14 @@ class SystemBuilder:
             elements.components, [each for field in split.second for each in field.components]
         )
         self._first, self._second = np.flatnonzero(~is_second), np.flatnonzero(is_second)
+        self._interpolations: dict[str, list[PETSc.Mat]] = {}
         self._earlier: dict[str, _Coarsened] = {}
+
+    def with_same_interpolations(self) -> "SystemBuilder":
+        """Return a builder for the transposed matrix, which computes coarse matrices of its own."""
+        other = copy(self)
+        other._earlier = {}
+        return other
 
     def build(self, matrix: SparseMatrix, dtype: DTypeLike) -> ScaledSystem:
         """Return the system, in this precision or a higher one. Collective.
@@ -151,16 +158,19 @@ class SystemBuilder:
     ) -> Cycle:
         """Return the cycle of this name, with as much of the earlier one's coarse levels as still serves."""
         earlier, diagonal = self._earlier.get(name), diagonal_of(mat)
-        levels = Levels([mat], [])
+        levels, known = Levels([mat], []), self._interpolations.get(name)
         try:
-            if earlier and earlier.dtype == dtype:
+            if known and earlier and earlier.dtype == dtype:
                 ratios = diagonal / earlier.diagonal
                 is_near = (ratios >= 1 / MAX_CHANGE) & (ratios <= MAX_CHANGE)
-                if earlier.interpolations and all_ranks(self._comm, is_near.all()):
+                if all_ranks(self._comm, is_near.all()):
                     return earlier.cycle.with_finest(mat, dtype)
-            levels = levels.extended(earlier.interpolations) if earlier else coarsen(mat)
+            levels = coarsen(mat) if known is None else levels.extended(known)
             cycle = Cycle(self._comm, levels, dtype)
-            self._earlier[name] = _Coarsened(cycle, levels.interpolations, diagonal, dtype)
+            self._interpolations[name], self._earlier[name] = (
+                levels.interpolations,
+                _Coarsened(cycle, diagonal, dtype),
+            )
             return cycle
         finally:
             for operator in levels.operators:
