@@ -74,7 +74,7 @@ def _set(owner: type, name: str, method: Any) -> None:
 
 
 @contextmanager
-def counted(*, with_petsc: bool = True) -> Iterator[Counter[str]]:
+def counted() -> Iterator[Counter[str]]:
     """Give the counts of this rank in the body. A call on a communicator of one rank counts for nothing."""
     counts: Counter[str] = Counter()
 
@@ -94,10 +94,7 @@ def counted(*, with_petsc: bool = True) -> Iterator[Counter[str]]:
     for key, method in originals.items():
         _set(*key, watched(method, measures[key]))
     try:
-        if with_petsc:
-            with _petsc_log(counts):
-                yield counts
-        else:
+        with _petsc_log(counts):
             yield counts
     finally:
         for key, method in originals.items():

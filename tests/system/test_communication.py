@@ -29,7 +29,7 @@ def counts_of_a_job(comm, folder, n, count):
     sensors = ib.Points(np.random.default_rng(0).random((count, 2)))
 
     def run(call, *arguments, **options):
-        with counted(with_petsc=False) as found[call.__name__]:
+        with counted() as found[call.__name__]:
             return call(*arguments, **options)
 
     model = run(problems.darcy_model, space.mesh, sensors, degree=1)
@@ -47,14 +47,24 @@ def test_collectives_do_not_grow_with_the_columns_or_the_data(comm, folder, seve
     few, many = (counts_of_a_job(comm, folder / str(count), 8, count) for count in (8, 32))
     for call, counts in many.items():
         assert few[call]["collectives"] > 0
-        for name in ("collectives", "ghost updates"):
+        for name in ("collectives", "messages"):
             assert counts[name] - few[call][name] < 12, (call, name, few[call], counts)
+
+
+def test_multigrid_communicates_once_for_all_columns(comm, several_ranks):
+    space = fem.functionspace(mesh.create_unit_square(comm, 8, 8), ("Lagrange", 1))
+    prior, found = ib.EllipticPrior(space, gamma=0.1, delta=0.5, solver="iterative"), {}
+    for count in (4, 16):
+        with counted() as found[count]:
+            prior.sample(count, seed=0)
+    for name in ("collectives", "messages"):
+        assert 0 < found[16][name] < 1.5 * found[4][name]
 
 
 def test_a_point_outside_is_not_sent_to_ranks_that_are_further_away(comm, several_ranks):
     line = mesh.create_unit_interval(comm, 12)
     locator, has_end = Locator(line), line.geometry.x[:, 0].max() == 1
-    with counted(with_petsc=False) as counts:
+    with counted() as counts:
         places = locator.locate(np.full((1000 * has_end, 1), 1.25))
     assert np.allclose(places["distance"], 0.25) and counts["bytes"] == 0
 
