@@ -15,7 +15,7 @@ from infdim_bayes.linalg.spaces import ArraySpace
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import same_ranks
 from infdim_bayes.runtime.compilation import kernel
-from infdim_bayes.runtime.exchange.slabs import Lookup, Slabs
+from infdim_bayes.runtime.exchange.halo import Halo
 from infdim_bayes.runtime.simd import LANES, aligned_zeros, load, store, zero_vector
 
 MIN_BATCH = 4
@@ -75,17 +75,16 @@ class Entries(NamedTuple):
     values: Array
 
 
-class _Halo(NamedTuple):
+class _LocalRows(NamedTuple):
     """This is a copy of a rank's rows, with the ghost columns numbered after the owned ones, and the way to those."""
 
     entries: Entries
-    ghosts: Lookup
-    ghost_count: int
+    halo: Halo
     state: int
     """PETSc's count of the changes to the matrix, when it was copied."""
 
     @staticmethod
-    def of(mat: PETSc.Mat, earlier: "_Halo | None") -> "_Halo":
+    def of(mat: PETSc.Mat, earlier: "_LocalRows | None") -> "_LocalRows":
         """Copy the rows. That is collective, unless there is an `earlier` copy, which has the same pattern."""
         starts, columns, values = mat.getValuesCSR()
         if earlier is not None:
@@ -95,9 +94,9 @@ class _Halo(NamedTuple):
         is_ghost, local = (columns < first) | (columns >= last), columns - first
         numbers, places = np.unique(columns[is_ghost], return_inverse=True)
         local[is_ghost] = last - first + places
-        ghosts = Lookup(Slabs(mat.comm.tompi4py(), last - first), numbers)
+        halo = Halo(home_comm(mat.comm.tompi4py()), mat.getOwnershipRangesColumn(), numbers)
         entries = Entries(starts.astype(np.uint32), local.astype(np.uint32), values)
-        return _Halo(entries, ghosts, len(numbers), mat.stateGet())
+        return _LocalRows(entries, halo, mat.stateGet())
 
 
 class SparseMatrix:
@@ -108,7 +107,7 @@ class SparseMatrix:
     """
 
     entries: Entries | None = None
-    _halo: _Halo | None = None
+    _local_rows: _LocalRows | None = None
 
     def __init__(self, mat: PETSc.Mat, rows: Space, columns: Space) -> None:
         self.mat = mat
@@ -153,15 +152,15 @@ class SparseMatrix:
     def _shared_product(self, values: Array, transpose: bool) -> Array:
         """Return the product on several ranks, with one exchange of ghost rows for all columns."""
         height, owned = self.mat.getLocalSize()
-        if self._halo is None or self._halo.state != self.mat.stateGet():
-            self._halo = _Halo.of(self.mat, self._halo)
-        entries, ghosts, count, _ = self._halo
+        if self._local_rows is None or self._local_rows.state != self.mat.stateGet():
+            self._local_rows = _LocalRows.of(self.mat, self._local_rows)
+        entries, halo, _ = self._local_rows
         if not transpose:
-            whole = np.empty((owned + count, values.shape[1]), order="F")
-            whole[:owned], whole[owned:] = values, ghosts(values)
+            whole = np.empty((owned + halo.size, values.shape[1]), order="F")
+            whole[:owned], whole[owned:] = values, halo.ghosts_of(values)
             return _block_product(entries, whole, height, False)
-        sums = _block_product(entries, values, owned + count, True)
-        ghosts.add(sums[owned:], sums[:owned])
+        sums = _block_product(entries, values, owned + halo.size, True)
+        halo.add_to_owners(sums[owned:], sums[:owned])
         return np.asfortranarray(sums[:owned])
 
     def by_column(

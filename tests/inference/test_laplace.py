@@ -255,7 +255,7 @@ def test_real_units_give_the_reference_values(comm):
         (np.ma.array([1, 2], mask=[0, 1]), 1, "row 1"),
         ([1, 2], [1, 0], "std must be positive, but is 0 in row 1"),
         ([1, 2], [1, 1, 1], "2 values"),
-        ([1, 2], None, "needs the noise's std"),
+        ([1, 2], None, "needs a std, a covariance or a precision"),
         ([[1], [2]], 1, "flat"),
         ([1j], 1, "complex"),
     ],

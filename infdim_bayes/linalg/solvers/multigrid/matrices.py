@@ -5,7 +5,6 @@ from mpi4py import MPI
 from numpy.typing import DTypeLike
 from petsc4py import PETSc
 
-from infdim_bayes.linalg.solvers.multigrid.halo import Halo
 from infdim_bayes.linalg.solvers.multigrid.kernels import (
     LOCAL,
     LOWER,
@@ -18,6 +17,7 @@ from infdim_bayes.linalg.solvers.multigrid.kernels import (
 from infdim_bayes.linalg.solvers.multigrid.panels import Panel
 from infdim_bayes.linalg.sparse import diagonal_of
 from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.exchange.halo import Halo
 from infdim_bayes.runtime.simd import aligned_zeros
 
 NEGLIGIBLE = 1e-12

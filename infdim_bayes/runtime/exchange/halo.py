@@ -1,9 +1,7 @@
-"""The exchange of a panel's rows between neighbouring ranks."""
+"""The exchange of ghost rows between neighbouring ranks, as a sparse product needs it again and again."""
 
 import numpy as np
 from mpi4py import MPI
-
-from infdim_bayes.linalg.solvers.multigrid.panels import Panel
 
 _TAG = 1
 
@@ -11,7 +9,7 @@ _TAG = 1
 class Halo:
     """This fetches the ghosts, which are the rows of other ranks that this rank's rows of a matrix refer to.
 
-    Making one is collective. After that only neighbours communicate, with one message for a whole panel.
+    Making one is collective. After that only neighbours communicate, with one message for a whole table.
 
     Args:
         comm: The library's own communicator for these ranks.
@@ -34,21 +32,21 @@ class Halo:
         requests += [self._comm.Isend(array, rank, _TAG) for rank, array in outgoing.items()]
         MPI.Request.Waitall(requests)
 
-    def ghosts_of(self, panel: Panel) -> Panel:
-        """Return the ghost rows of a panel."""
-        ghosts = np.empty((self.size, panel.shape[1]), panel.dtype)
+    def ghosts_of(self, table: np.ndarray) -> np.ndarray:
+        """Return the ghost rows of a table."""
+        ghosts = np.empty((self.size, table.shape[1]), table.dtype)
         self._exchange(
-            {rank: panel.take(rows, axis=0) for rank, rows in self._shared.items()},
+            {rank: np.ascontiguousarray(table[rows]) for rank, rows in self._shared.items()},
             {rank: ghosts[span] for rank, span in self._owners.items()},
         )
         return ghosts
 
-    def add_to_owners(self, ghosts: Panel, panel: Panel) -> None:
-        """Add each rank's ghost rows to their owners' rows of the panel, which is the transpose of `ghosts_of`."""
+    def add_to_owners(self, ghosts: np.ndarray, table: np.ndarray) -> None:
+        """Add each rank's ghost rows to their owners' rows of the table, which is the transpose of `ghosts_of`."""
+        ghosts = np.ascontiguousarray(ghosts)
         terms = {
-            rank: np.empty_like(panel, shape=(len(rows), panel.shape[1]))
-            for rank, rows in self._shared.items()
+            rank: np.empty((len(rows), table.shape[1]), table.dtype) for rank, rows in self._shared.items()
         }
         self._exchange({rank: ghosts[span] for rank, span in self._owners.items()}, terms)
         for rank, rows in self._shared.items():
-            panel[rows] += terms[rank]
+            table[rows] += terms[rank]
