@@ -68,7 +68,7 @@ class Walls:
             normal = self.images[row] / np.linalg.norm(self.images[row])
             slopes, here, other = self.images @ normal, normal @ moved, generator.standard_normal(count)
             levels = logs - generator.exponential(size=count)
-            angles: Array = generator.uniform(0, 2 * np.pi, count)
+            angles = generator.uniform(0, 2 * np.pi, len(logs))
             low, high = angles - 2 * np.pi, angles
             steps, searching = np.zeros(count), np.ones(count, dtype=bool)
             for _ in range(60):
@@ -77,7 +77,7 @@ class Walls:
                 if not (searching := logs < levels).any():
                     break
                 low, high = np.where(angles < 0, angles, low), np.where(angles < 0, high, angles)
-                angles = generator.uniform(low, high)
+                angles = generator.uniform(low, high, len(logs))
             moved += np.outer(normal, steps)
             margins += np.outer(slopes, steps)
         return moved - draws
