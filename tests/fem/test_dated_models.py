@@ -186,6 +186,25 @@ def test_results_show_dates_units_and_limits_after_saving(comm, folder, decay):
         pd.testing.assert_frame_equal(loaded.table(), each.table())
         assert list(loaded.table()["t"]) == list(data.sensors.times)
         ib.export(folder / f"{name}.xlsx", loaded)
+    check = ib.load(folder / "check", posterior)
+    assert check.table()["censored"].tolist() == data.values.marks.tolist()
+    if figure := ib.plot(check):
+        counts = {line.get_marker(): len(line.get_xdata()) for line in figure.axes[0].lines}
+        assert [counts[marker] for marker in ".v^"] == [6, 1, 1]
     later = decay(dates + pd.Timedelta(hours=1), data.sensors, time_unit="day")
     with pytest.raises(ib.InputError, match="another"):
         ib.load(folder / "fit", ib.Posterior(prior, later, posterior.likelihood)).summary()
+
+
+@pytest.mark.thorough
+def test_a_checkpoint_knows_its_dates_and_limits(folder, decay):
+    def search(dates=DAYS[1:3], values=(0.8, "<0.6")):
+        model = decay(DAYS, ib.Points([0.2, 0.7], times=dates), time_unit="day")
+        prior = ib.MaternPrior(decay.space, std=0.5, length=1.0)
+        posterior = ib.Posterior(prior, model, ib.GaussianNoise(ib.Censored(values), std=0.02))
+        return ib.find_map(posterior, checkpoint=folder / "run").summary()["cost"]
+
+    assert_allclose(search(), search())
+    for change in ({"dates": DAYS[2:4]}, {"values": (0.8, 0.6)}):
+        with pytest.raises(ib.InputError, match="another"):
+            search(**change)

@@ -35,6 +35,7 @@ WITH_UNITS = {
     "short row": "x,y,value,note\nm,m,µg/L\n1,2,0.5,\n3,4,6,wet\n",
     "commented row": "% x y value\n% m m µg/L\n1 2 0.5\n% moved\n3 4 6\n",
     "column": "x (m),y (m),value,unit\n1,2,0.5,µg/L\n3,4,6,ug/l\n",
+    "Unicode text of Excel": "x\ty\tvalue\r\nm\tm\tµg/L\r\n1\t2\t0,5\r\n3\t4\t6\r\n".encode("utf-16"),
     "Windows": "Gelände\r\nx;y;value\r\nm;m;µg/L\r\n1;2;0,5\r\n3;4;6\r\n\x1a".encode("cp1252"),
 }
 
@@ -94,6 +95,10 @@ def test_a_well_whose_name_is_a_statistic(read, name):
         assert read(f"name,x,y,value\nA,1,7,2\nB,2,5,4\n{name},8,3,{value}\n").sensors.names[-1] == name
 
 
+def test_a_well_called_max_with_the_greatest_place_and_reading(read):
+    assert len(read("name,x,t,value\nA,0,1,2\nB,1,1,4\nMax,1,1,4\nMax,1,2,4\n").values) == 4
+
+
 @pytest.mark.parametrize(
     "row", ["Max,2,7,4", "Max,2,5,4", "Max,,,4", "Min,1,5,2", "Total,0,0,6", "Mean,1.5,6,3.1"]
 )
@@ -118,6 +123,10 @@ LIMITS = {
     "copy as reported": "x,value,value text\n1,0.3,0.30\n2,0.01,<0.01\n3,10,> 10\n",
     "status": "x,value,status\n1,0.3,U\n2,0.01,below detection limit\n3,10,above range\n",
     "never detected": "x,value,Pb,state\n1,0.3,<LOD,ND\n2,<0.01,<LOD,SD\n3,>10,<LOD,ND\n",
+    "conditions": "x,value,DetectionConditionText\n1,0.3,\n2,0.01,Below Daily Detection Limit\n3,10,*Present >QL\n",
+    "clauses": "x,value,comment\n1,0.3,blank above control limit\n2,0.01,<DL; late\n3,10,diluted; over range\n",
+    "Waterbase": "x,value,resultQualityObservedValueBelowLOQ\n1,0.3,0\n2,0.01,1\n3,>10,0\n",
+    "no-data value": "x,value,flag,LOD\n1,0.3,,0.01\n2,-9999,<,0.01\n3,10,>,0.01\n",
     "substitute": "x,value,remark,detection limit\n1,0.3,pump > 5 m,0.01\n2,0.005,not detected,0.01\n3,>10,,\n",
 }
 
@@ -141,6 +150,9 @@ def test_limits_in_memory_and_by_the_users_codes(read):
         ib.read_observations(pd.DataFrame({"x": 1, "value": ib.Censored(expected)}, range(3)))
     text, codes = "x,value,rq\n1,0.3,U\n2,0.01,10\n3,9999,L\n", {10: "<", "L": ">", "U": "="}
     assert read(text, columns={"qualifier": "rq"}, qualifiers=codes).values.tolist() == expected
+    text, codes = "x,value,detection condition\n1,2,Between limits\n", {"between limits": "<"}
+    assert read(text, qualifiers=codes).values.tolist() == ["<2.0"]
+    assert read("x,value,flag\n1,2,L\n", qualifiers={"L": "="}).values.tolist() == [2]
     assert read("x,value,flag\n1,2,<\n", columns={"qualifier": None}).values.tolist() == [2]
     assert read("x,value,quality flag,method_cd\n1,2,U,U\n").values.tolist() == [2]
     kept = ib.drop_missing(ib.Points([1, 2, 3, 4]), ib.Censored([np.nan, *expected]))
@@ -156,6 +168,13 @@ def test_limits_in_memory_and_by_the_users_codes(read):
         ),
         ("x,value,qualifier\n1,2,\n2,,<\n", "line 3.*below a limit that is not given"),
         ("x,value,qualifier\n1,2,\n2,0,ND\n", "line 3.*below a limit that is not given"),
+        ("x,value,qualifier\n1,2,\n2,-9999,<\n", "line 3.*below a limit that is not given"),
+        ("x,value,remark\n1,2,A\n2,1,K\n3,9,J L\n", "has 'K', 'J L', which may stand for a detection limit"),
+        ("x;value;remarque\n1;2;Résultat < seuil de quantification\n", "may stand for a detection limit"),
+        (
+            "x,value,detection condition\n1,2,Between Detect and Quant Limits\n",
+            "may stand for a detection limit",
+        ),
         ("x,value,qualifier\n1,<2,>\n", "line 2.*says the opposite"),
         ("x,value,flag,Cl,flag\n1,2,,3,<\n", "line 2, column 'flag'.*unclear of which column"),
         ("x,value,Cl,flag\n1,2,3,<\n", "line 2, column 'flag'.*unclear of which column"),
@@ -233,6 +252,12 @@ def test_the_water_quality_portal(read):
             "°C",
         ),
         (
+            "Data file for DataLogger.\n\nDate/time;Pressure[cm]\n2021/03/14 13:00:00;1,5\n2021/03/14 15:00:00;1,25\n"
+            "END OF DATA FILE OF DATALOGGER FOR WINDOWS\n",
+            {"t": "Date/time", "value": "Pressure"},
+            "cm",
+        ),
+        (
             "Serial_number:\n123\nLEVEL\nUNIT: m\nOffset: 0.0 m\nDate,Time,ms,LEVEL,TEMPERATURE\n"
             "2021/03/14,01:00:00 pm,0,1.500,8.1\n2021/03/14,03:00:00 pm,0,1.250,8.2\n",
             {"t": "Date", "value": "LEVEL"},
@@ -293,6 +318,7 @@ def test_wide_tables_in_memory_and_in_one_workbook(tmp_path):
     ("content", "wells", "message"),
     [
         ("date,W1,W2\n2021-03-14,1,2\n", WELLS, "'W2' has numbers, but no place in wells.csv.*where="),
+        ("t,W1,W2\n" + "1,1,n/a\n" * 20 + "2,1,3\n", WELLS, "'W2' has numbers, but no place"),
         ("name,value\nW1,1\nlost,2\n", WELLS, "line 3, column 'name': 'lost' has no place in wells.csv"),
         ("name,value\nW1,1\n", WELLS + "W1,0,0,0\n", "'W1' has several places"),
         ("date,W1,Max\n2021-03-14,1,wet\n", WELLS, "line 2, column 'Max': 'wet' is not a finite number"),
@@ -307,6 +333,19 @@ def test_wide_tables_in_memory_and_in_one_workbook(tmp_path):
 def test_doubtful_joins(read, content, wells, message):
     with pytest.raises(ib.InputError, match=message):
         read(content, wells)
+
+
+@pytest.mark.parametrize(
+    ("header", "entry", "date"),
+    [
+        ("t (CET)", "2021-03-14 13:00", "2021-03-14 12:00Z"),
+        ("t (local time)", "14.03.2021 13:00 Uhr", "2021-03-14 13:00"),
+        ("t [date]", "14-03-2021 - 13:00", "2021-03-14 13:00"),
+        ("t (ISO 8601)", "14MAR2021:13:00:00", "2021-03-14 13:00"),
+    ],
+)
+def test_what_headers_say_of_dates(read, header, entry, date):
+    assert read(f"x,{header},value\n1,{entry},2\n").sensors.times[0] == pd.Timestamp(date)
 
 
 def test_some_columns_of_a_wide_table(read):

@@ -167,7 +167,6 @@ def test_decimal_option_settles_an_ambiguous_file(read):
         ("x,value\n1,1_0\n", "line 2, column 'value': '1_0' is not a finite number"),
         ("x,value\nnan,1\n", "line 2, column 'x': 'nan' is not a finite number"),
         ("x,value\n1,2\n#DIV/0!,1\n", "line 3, column 'x': '#DIV/0!' is not a finite number"),
-        ("x,value\n1,2\nx,value\n3,4\n", "line 3, column 'x': 'x' is not a finite number"),
         ("x,y,value\n\n1,,3\n", "line 3, column 'y': the entry is missing"),
         ("x,value,std\n1,2,0\n", "line 2, column 'std': '0' is not positive"),
         ("x,value,component\n1,2,0.5\n", "line 2, column 'component': '0.5' is not a whole number"),
@@ -190,7 +189,8 @@ def test_decimal_option_settles_an_ambiguous_file(read):
         ("", "the file is empty"),
         (bytes(range(256)), "this is binary"),
         ("x,value\n1,2\n3,\x004\n", "line 3: this is binary"),
-        ("x,value\n1,2\n".encode("utf-16"), "this is binary or UTF-16"),
+        ("x,value\n1,2\n".encode("utf-16-le"), "this is binary, or UTF-16 without"),
+        ("x,value\n1,2\nx,value\n3,4\n", "line 3: another header starts here"),
     ],
 )
 def test_bad_tables(read, content, message):

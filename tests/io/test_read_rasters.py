@@ -296,6 +296,18 @@ def test_a_grid_that_misses_the_mesh_is_an_error(comm, space, outside):
     refused("Is the grid in km", local, PLANE, x=(0, 5), y=(3, 0), order="yx", outside=outside)
 
 
+def test_a_small_grid_near_the_origin(comm):
+    local = fem.functionspace(mesh.create_rectangle(comm, [[0, 0], [5000, 3000]], [2, 2]), ("P", 1))
+    refused("Is the grid in km", local, PLANE, x=(0, 2), y=(1, 0), order="yx", outside="nearest")
+    refused("none of the nodes", local, PLANE, x=(900, 1200), y=(900, 1200), order="yx", outside=0)
+    degrees = xr.DataArray(np.ones((2, 2)), {"lat": [0, 60], "lon": [0, 40]})
+    plot = fem.functionspace(mesh.create_rectangle(comm, [[0, 0], [500, 300]], [2, 2]), ("P", 1))
+    refused("set_crs", plot, degrees, outside="nearest")
+    patch = xr.DataArray(np.ones((2, 2)), {axis: (axis, [0, 30], {"units": "m"}) for axis in "yx"})
+    values = ib.evaluate(ib.from_grid(local, patch, outside=0), [[0, 0], [2500, 0]])
+    np.testing.assert_allclose(values, [1, 0], atol=1e-12)
+
+
 def test_a_rank_reads_only_around_its_nodes(comm, folder, space, monkeypatch):
     transform = NORTH_UP @ Affine.translation(-300, -200)
     values = plane(*centres(transform, (512, 512)))

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy.special import chdtrc, log_ndtr, ndtr, ndtri, ndtri_exp, softmax
 
 from infdim_bayes.core.likelihoods.base import Likelihood
+from infdim_bayes.core.likelihoods.censored import Censored
 from infdim_bayes.core.likelihoods.probit import normal_above, probit
 from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.errors import InputError
@@ -64,7 +65,7 @@ class FitCheck(Result):
             Gaussian or log-normal.
         suspects: The rows of the outliers, the worst first.
         suspect_names: The names of their sensors.
-        sensors: What describes each datum, such as its name and place.
+        sensors: What describes each datum, such as its name and place. With limits, `censored` has their "<" or ">".
     """
 
     title = "Check of the fit"
@@ -168,6 +169,9 @@ def check_fit(approximation: LaplaceApproximation | EnsembleDraws, *, seed: int 
     elif likelihood.has_chi_squared_misfit:
         p_value = _p_value_of_misfit(model, noise_precisions, Key(seed))
     suspects = _suspects(residuals, gradient, precisions, model.precision_column, likelihood.sides)
+    sensors = posterior.sensors.table()
+    if isinstance(likelihood.values, Censored):
+        sensors["censored"] = likelihood.values.marks
     return FitCheck(
         held_out_mean=means,
         held_out_std=stds,
@@ -176,7 +180,7 @@ def check_fit(approximation: LaplaceApproximation | EnsembleDraws, *, seed: int 
         p_value=p_value,
         suspects=suspects,
         suspect_names=list(map(posterior.sensors.name, suspects)),
-        sensors=posterior.sensors.table(),
+        sensors=sensors,
     )
 
 

@@ -34,7 +34,17 @@ NUMERIC = ("x", "y", "z", "t", "component", "source", "value", "std")
 """These are the keys of the columns of numbers."""
 
 _NO_READING = {"", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "-", "--", "---", "*", "***"}
-_NO_READING |= {"ice", "eqp", "ssn", "dis", "mnt", "rat"}  # the US Geological Survey's reasons for a gap
+_NO_READING |= {
+    "ice",
+    "eqp",
+    "ssn",
+    "dis",
+    "mnt",
+    "rat",
+    "bkw",
+    "fld",
+    "tst",
+}  # the US Geological Survey's reasons for a gap
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([,.'\s])\d{3}(\1\d{3})*(?!\1)[.,]\d+")  # such as 1,234.5
 _DECIMALS = re.compile(r"([.,])\d+([eEdD][+-]?\d+)?$")
 _THOUSANDS = re.compile(r"[+\N{MINUS SIGN}-]?[1-9]\d{0,2}([.,]\d{3})+")  # such as 1,234, which is ambiguous
@@ -108,6 +118,22 @@ def is_missing(cell: Cell) -> bool:
     return isinstance(cell, str) and cell.lower() in _NO_READING
 
 
+def rows_with_words(cells: np.ndarray) -> NDArray[np.intp]:
+    """Return where the cells are that are texts and do not look like numerals, such as "", "n/a" and "<0.01"."""
+    rows: list[int] = []
+    for start in range(0, len(cells), BATCH):
+        batch = cells[start : start + BATCH]
+        with suppress(ValueError):
+            if np.isfinite(batch.astype(float)).all():
+                continue
+        rows += (
+            row
+            for row, cell in enumerate(batch, start)
+            if isinstance(cell, str) and not (cell[-1:].isdigit() and cell[0] in "0123456789+-.")
+        )
+    return np.array(rows, np.intp)
+
+
 @dataclass(frozen=True)
 class Grid:
     """This is a table as its source has it, with the columns by their positions.
@@ -154,8 +180,10 @@ class Table:
     unit: str
     delimiter: str | None = None
 
-    def select(self, rows: Mask | NDArray[np.intp]) -> "Table":
-        """Return the table of the rows that a mask or their indices select."""
+    def select(self, rows: Mask) -> "Table":
+        """Return the table of the rows that a mask selects."""
+        if rows.all():
+            return self
         cells = {key: column[rows] for key, column in self.cells.items()}
         return replace(self, cells=cells, lines=self.lines[rows])
 

@@ -36,6 +36,8 @@ HEADER_ROWS = 3
 """So many rows below the header may still describe the columns: a logger's file has two, and a rule may follow."""
 MAX_CODES = 200
 """A column with more different entries holds no qualifiers, unless its name says so. It was chosen by judgement."""
+FIRST_ENTRIES = 12
+"""So many different entries of each batch show whether a column has numbers. They outlast its words for gaps."""
 ROWS_AT_ONCE = 512
 """So many rows are split into columns at once. Larger batches keep Python's garbage collector busy."""
 COMMENT = re.compile(r'^[ \t]*"?#(?!N/A|NAME\?|[A-Z/0]+!).*', re.MULTILINE)
@@ -44,7 +46,8 @@ COMMENT = re.compile(r'^[ \t]*"?#(?!N/A|NAME\?|[A-Z/0]+!).*', re.MULTILINE)
 _NUMERAL = re.compile(r"[+-]?\.?\d[\d.eEdD+-]*")
 _ANY_NUMBER = re.compile(r"[+\N{MINUS SIGN}-]?[.,]?\d[\d.,'\seEdD+-]*")
 _DESCRIPTION = re.compile(r"\d+[sdn]|[sdn]|[-=_]*")  # the formats of an RDB file, or a rule
-_PROCESSING = {"", "avg", "smp", "min", "max", "tot", "std"}  # of a logger's samples, below the units
+# A logger says below the units what it did with its samples.
+_PROCESSING = {"", "avg", "smp", "min", "max", "tot", "std", "med", "wvc", "tmn", "tmx", "smm"}
 _STARTS_AS_NUMBER = re.compile(r"[<>=≤≥+\N{MINUS SIGN}.,\s-]*\d")
 
 
@@ -160,10 +163,14 @@ class RawTable(ABC):
         self, header: Header, positions: Positions, first_line_of_length: dict[int, int]
     ) -> Iterator[NumberedRow]:
         """Yield the rows that are not blank, and note the first line of each length."""
-        width = header.width
+        width, first_name = header.width, header.names[0]
         for line, row in self.rows_below(header, positions):
-            if _is_blank(row):
+            if not any(row) and _is_blank(row):
                 continue
+            if row[0] == first_name != "" and width > 1 and row[1:2] == header.names[1:2]:
+                raise InputError(
+                    f"{self.unit} {line}: another header starts here; save each table as a file of its own"
+                )
             if len(row) != width and line <= header.line + HEADER_ROWS and _is_short_of_units(row, width):
                 if header.delimiter != " ":  # between blanks, it is unknown which columns lack one
                     yield line, [*row, *[""] * (width - len(row))]
@@ -243,7 +250,7 @@ class _Columns:
             if position in self._used:
                 self.cells[position].append(np.fromiter(cells, object, len(cells)))
                 continue
-            if position not in self.numeric and has_numbers(islice(filter(None, cells), 2 * HEADER_ROWS)):
+            if position not in self.numeric and has_numbers(islice(dict.fromkeys(cells), FIRST_ENTRIES)):
                 self.numeric.add(position)
             if (codes := self._codes.get(position)) is not None:
                 shared = map(codes.setdefault, cells, cells)  # equal texts share one object

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,20 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from infdim_bayes.errors import InputError
-from infdim_bayes.io.observations.cells import Mask, Table, is_missing, is_number, parse_numbers, spelling
+from infdim_bayes.io.observations.cells import (
+    Mask,
+    Table,
+    is_missing,
+    is_number,
+    parse_numbers,
+    rows_with_words,
+    spelling,
+)
 from infdim_bayes.io.observations.entries.limits import Codes, split_off_marks
 from infdim_bayes.io.observations.entries.units import starts_with_unit
 from infdim_bayes.io.observations.wanted import well_key
 from infdim_bayes.runtime.checks import Array, real_array
-from infdim_bayes.runtime.missing_values import stated_marks, unstated_marks
+from infdim_bayes.runtime.missing_values import is_conventional, stated_marks, unstated_marks
 
 
 @dataclass(frozen=True)
@@ -57,6 +66,12 @@ class NoData:
                 key, row, f"may be a mark for a missing value. If it is, {remedy}; if not, pass nodata=[]"
             )
         return is_stated | is_mark
+
+    def is_no_limit(self, number: float) -> bool:
+        """Return whether a number beside a qualifier is a mark, such as -9999, and not the limit itself."""
+        if self.numbers is not None and (number in self.numbers or not self.numbers.size):
+            return bool(self.numbers.size)
+        return number < 0 and bool(is_conventional(np.array([number]))[0])
 
     def complete(self, table: Table, key: str, decimal_mark: str) -> Array:
         """Return the numbers of a column in which none may be missing, such as a coordinate."""
@@ -107,11 +122,14 @@ class Kept:
 
 def rows_with_readings(table: Table, chosen: Mask, nodata: NoData, codes: Codes, decimal: str | None) -> Kept:
     """Return those of the `chosen` rows that have a reading or a limit, or raise `InputError` if there is none."""
-    rows = np.flatnonzero(chosen)
     if nodata.words:
-        rows = rows[[spelling(cell).casefold() not in nodata.words for cell in table.cells["value"][rows]]]
-    bare, sides = split_off_marks(table.select(rows), codes)
-    is_filled = ~np.fromiter(map(is_missing, bare.cells["value"]), bool, len(rows))
+        chosen = chosen & np.array(
+            [spelling(cell).casefold() not in nodata.words for cell in table.cells["value"]], bool
+        )
+    rows = np.flatnonzero(chosen)
+    bare, sides = split_off_marks(table.select(chosen), codes, cache(nodata.is_no_limit))
+    is_filled, worded = np.ones(len(rows), bool), rows_with_words(bare.cells["value"])
+    is_filled[worded] = [not is_missing(cell) for cell in bare.cells["value"][worded]]
     bare, sides, rows = bare.select(is_filled), sides[is_filled], rows[is_filled]
     mark = decimal or bare.decimal_mark()
     numbers = parse_numbers(bare.cells["value"], mark)

@@ -43,6 +43,8 @@ def is_summary(grid: Grid, row: Sequence[Cell], position: int, above: Mask) -> b
         return True
     if any(is_missing(row[axis]) for axis in axes):
         return True
+    if position in grid.cells and np.all([grid.cells[i] == row[i] for i in (position, *axes)], 0).sum() > 1:
+        return False  # a well that was read several times
     numbers = partial(_numbers, grid, above)
     has_place = all(_agrees(row[axis], statistic, numbers(axis)) for axis in axes)
     if (

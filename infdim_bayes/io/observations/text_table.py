@@ -1,5 +1,6 @@
 """Splitting a text table, as people save or type it, into rows of cells."""
 
+import codecs
 import csv
 import io
 import re
@@ -24,24 +25,28 @@ from infdim_bayes.io.observations.wanted import Wanted, folded
 MAX_LINES = 5_000_000
 """The most lines of a table. Every rank holds all its cells as Python objects, so this bounds the memory."""
 
-_BINARY = "this is binary or UTF-16, not a UTF-8 text table; save it as CSV in UTF-8"
+_BINARY = (
+    "this is binary, or UTF-16 without its byte order mark, and not a text table; save it as CSV in UTF-8"
+)
 _SIGN_OF_UNIT = re.compile(r"[\udcb0\udcb5]|(?<=m)[\udcb2\udcb3](?![^\W\d])")
 _STRAY_BYTES = re.compile(rf"^[\0-\x08\x0b-\x1f\x7f\ufeff{UNDECODED}]+")
 _COMMENT_MARK = re.compile(r'^( *"?)(#+|/+|%+|!+|\*+|;+(?!.*;))')
 _SURVEY_LINE = re.compile(
     r"^[ \t]*(line|tie|trend|base|test|random)[ \t]+[\w.:]*\d[\w.:]*[ \t]*$", re.I | re.M
 )
+_FOOTER = "END OF DATA FILE OF DATALOGGER FOR WINDOWS"  # of van Essen's Divers
 _CLOCK = re.compile(r"\d\d?:\d\d\S*|[AP]M", re.IGNORECASE)
 
 
 def read_text(file: Path) -> str:
-    """Return the text of a UTF-8 file, with every kind of line end as a newline.
+    """Return the text of a file in UTF-8 or UTF-16, with every kind of line end as a newline.
 
     Other bytes become `UNDECODED`, except for the signs in °C, µg and m³, on which Windows' code pages agree.
     """
-    text = file.read_text(encoding="utf-8-sig", errors="surrogateescape").rstrip(
-        "\0\x1a"
-    )  # loggers pad with those
+    with file.open("rb") as stream:
+        is_wide = stream.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    text = file.read_text("utf-16", "replace") if is_wide else file.read_text("utf-8-sig", "surrogateescape")
+    text = text.rstrip("\0\x1a")  # loggers pad with those
     if text.count("\n") > MAX_LINES:
         raise InputError(f"the file is too large: it has more than the limit of {MAX_LINES:,} lines")
     if not text.isascii():
@@ -88,7 +93,7 @@ class TextTable(RawTable):
         return next(fitting, header.delimiter)
 
     def rows_below(self, header: Header, positions: Positions) -> Iterator[NumberedRow]:
-        body = "".join(self._text.split("\n", header.line)[header.line :])
+        body = "".join(self._text.split("\n", header.line)[header.line :]).replace(_FOOTER, "")
         if (nul := body.find("\0")) >= 0:
             raise InputError(f"line {header.line + 1 + body.count('\n', 0, nul)}: {_BINARY}")
         if "#" in body or header.comment_mark:

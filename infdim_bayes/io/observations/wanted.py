@@ -164,7 +164,7 @@ class Wanted:
         stem, unit = split_unit(name, is_time=key == "t")
         if key in self.renamed or key in self.required:
             return stem
-        if key == "t" and not describes_time(unit):  # "T (°C)" is no time
+        if key == "t" and not (describes_time(unit) or _DATE.search(unit.lower())):  # "T (°C)" is no time
             return name
         if key == "z":  # beside a plain x and y, "z (m)" is an elevation among other facts
             return stem if "x" in with_units else name

@@ -29,7 +29,7 @@ from infdim_bayes.io.plotting.figure import (
 )
 from infdim_bayes.io.plotting.result_panels import own_panels
 from infdim_bayes.io.plotting.scene import Scene
-from infdim_bayes.io.plotting.series import LIMIT_MARKERS, fit_in_time
+from infdim_bayes.io.plotting.series import draw_residuals, fit_in_time
 from infdim_bayes.io.presentation import common_unit, length_units, with_unit
 from infdim_bayes.runtime.checks import Array
 
@@ -161,14 +161,7 @@ def _fit_panels(fit: pd.DataFrame, units: dict[str, str]) -> Iterator[Panel]:
 
 def _draw_fit(axes: Axes, fit: pd.DataFrame) -> None:
     mark_noise_band(axes)
-    marks = fit["censored"] if "limit" in fit else pd.Series("", fit.index)
-    for mark, (marker, label) in ({"": (".", None)} | LIMIT_MARKERS).items():
-        if len(rows := fit[marks == mark]):
-            axes.plot(
-                rows["predicted"], rows["residual"], marker, fillstyle="none" if mark else "full", label=label
-            )
-    if marks.ne("").any():
-        axes.legend(fontsize="small")
+    draw_residuals(axes, fit["predicted"], fit["residual"], fit)
     axes.set_xlabel(with_unit("predicted value", common_unit(fit)), parse_math=False)
     axes.set(ylabel="(measured - predicted) / std of the noise")
 

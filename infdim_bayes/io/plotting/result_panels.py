@@ -16,7 +16,7 @@ from infdim_bayes.inference.validation.fit_check import FitCheck
 from infdim_bayes.inference.validation.weight import WeightChoice, WeightPath
 from infdim_bayes.io.plotting.fields import draw_intervals
 from infdim_bayes.io.plotting.figure import MAX_DOTS, Panel, count_along_x, mark_noise_band, short, thinned
-from infdim_bayes.io.plotting.series import has_dates, series_in, time_axis
+from infdim_bayes.io.plotting.series import draw_residuals, has_dates, series_in, time_axis
 from infdim_bayes.io.presentation import common_unit, with_unit
 from infdim_bayes.runtime.checks import Array
 
@@ -115,6 +115,8 @@ def _fit_check(check: FitCheck) -> Iterator[Panel]:
     caption = (
         "Each dot is a measurement: how far it is from what all the others predict, in standard deviations. About 19 "
         "in 20 should lie in the grey band. Suspects are ringed."
+        + " A triangle is a detection limit: it is near 0 if the others respect that."
+        * ("censored" in check.sensors)
     )
     yield Panel("residuals", "Leave-one-out residuals", caption, partial(_draw_fit_check, check=check))
 
@@ -132,7 +134,7 @@ def _draw_fit_check(axes: Axes, check: FitCheck) -> None:
         axes.set(xlabel="row (from 0)")
         count_along_x(axes)
     suspects = check.suspects
-    axes.plot(places[rows], residuals[rows], ".", color="C0")
+    draw_residuals(axes, places[rows], residuals[rows], check.sensors.iloc[rows])
     axes.plot(places[suspects], residuals[suspects], "o", color="C3", fillstyle="none", markersize=9)
     for row, name in zip(suspects[:MAX_NAMES], check.suspect_names, strict=False):
         place = places[row], residuals[row]

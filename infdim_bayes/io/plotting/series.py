@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
@@ -20,6 +21,17 @@ LIMIT_MARKERS = {"<": ("v", "below a limit"), ">": ("^", "above a limit")}
 """A censored reading is drawn as an open triangle that points to where its value lies."""
 
 _OF_A_SENSOR = ["name", "x", "y", "z", "component", "source", "part", "half"]
+
+
+def draw_residuals(axes: Axes, places: Any, residuals: Any, rows: pd.DataFrame) -> None:
+    """Draw a dot for each of a table's rows, or a triangle if its column `censored` has a limit's mark."""
+    marks = rows["censored"].to_numpy(object) if "censored" in rows else np.full(len(rows), "")
+    is_measured = ~np.isin(marks, list(LIMIT_MARKERS))
+    axes.plot(places[is_measured], residuals[is_measured], ".", color="C0")
+    for (mark, (marker, label)), colour in zip(LIMIT_MARKERS.items(), ("C1", "C2"), strict=True):
+        if (chosen := marks == mark).any():
+            axes.plot(places[chosen], residuals[chosen], marker, color=colour, fillstyle="none", label=label)
+            axes.legend(fontsize="small")
 
 
 def has_dates(table: pd.DataFrame) -> bool:

@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from pyproj import CRS
 
 SPECK = 0.02
-"""A grid that spans less than this share of the mesh, and would cover it in metres, is taken to be in kilometres.
-That allows for a grid of 20 times the mesh's width, and was chosen by judgement."""
+"""A grid that spans less than this share of the mesh, and would meet it in metres, is taken to be in kilometres, unless
+its unit is known. That allows for a grid of 20 times the mesh's width, and was chosen by judgement."""
+FARTHEST = (720.0, 91.0, np.inf)
+"""A mesh that reaches beyond this x or y is not in degrees."""
 
 
 def box_around(points: Array, comm: MPI.Comm) -> Array:
@@ -46,10 +48,12 @@ class Alignment:
 
     def __init__(self, grid: Grid, mesh_crs: "CRS | None", given: "CRS | None") -> None:
         self.grid, self.mesh_crs, self.grid_crs = grid, mesh_crs or given, None
-        self._scale = np.ones(3)
+        self._scale, self._has_unit = np.ones(3), grid.metres == 1
         if self.mesh_crs is None or grid.names == "z":
             return
-        self.grid_crs = crs = _crs_of_grid(grid, mesh_crs, given) or self.mesh_crs
+        own = _crs_of_grid(grid, mesh_crs, given)
+        self.grid_crs = crs = own or self.mesh_crs
+        self._has_unit = bool(own or grid.metres)
         if not (set("xy") <= set(grid.names) or is_same_crs(crs, self.mesh_crs)):
             raise InputError(f"a grid needs both x and y to be converted from {crs.name!r}")
         if grid.metres and not crs.is_geographic and (mesh_crs or not is_same_crs(crs, self.mesh_crs)):
@@ -81,15 +85,21 @@ class Alignment:
         box, (low, high) = box_around(points[:, grid.columns], comm), box_around(indices, comm)
         # A neighbouring tile shares an edge with the mesh, and so holds some nodes.
         only_touches = ((low < high) & ((high <= -0.5) | (low >= np.array(grid.shape) - 0.5))).any()
-        is_in_km = self._is_in_kilometres(box)
-        is_far = grid.in_degrees and np.abs(box[:, np.less(grid.columns, 2)]).max(initial=0.0) > 720
+        is_far = grid.in_degrees and (np.abs(box) > np.take(FARTHEST, grid.columns)).any()
         tried = indices if needs_node else np.maximum(low, np.minimum(high, 0))[None]
-        if not comm.allreduce(grid.holds(tried).any(), MPI.LOR) or only_touches or is_in_km or is_far:
-            raise InputError(
-                f"the grid does not overlap the mesh: it has {span_text(grid.names, grid.span)}, and the mesh has "
-                f"{span_text(grid.names, box)}. {self._advice(box)}"
+        if self._is_in_kilometres(box):
+            advice = (
+                "Is the grid in km and the mesh in m? If it is truly so small, state its system with crs=, or give it "
+                'as a DataArray whose x has the attribute units="m"'
             )
-        return indices
+        elif not comm.allreduce(grid.holds(tried).any(), MPI.LOR) or only_touches or is_far:
+            advice = self._advice(box)
+        else:
+            return indices
+        raise InputError(
+            f"the grid does not overlap the mesh: it has {span_text(grid.names, grid.span)}, and the mesh has "
+            f"{span_text(grid.names, box)}. {advice}"
+        )
 
     def _meets(self, box: Array, factor: float) -> bool:
         """Return whether the grid would hold the middle of the mesh's box, with its x and y times `factor`."""
@@ -100,8 +110,10 @@ class Alignment:
     def _is_in_kilometres(self, box: Array) -> bool:
         """Return whether the grid is a speck on the mesh, as one in km is if both have their origin in it."""
         flat = np.less(self.grid.columns, 2)
-        is_speck = (np.ptp(self.grid.span, axis=0) < SPECK * (box[1] - box[0]))[flat].all()
-        return bool(is_speck) and self._meets(box, 1000.0)
+        (low, high), (mesh_low, mesh_high) = self.grid.span[:, flat], box[:, flat]
+        is_speck = flat.any() and (high - low < SPECK * (mesh_high - mesh_low)).all()
+        would_meet = ((1000 * low < mesh_high) & (mesh_low < 1000 * high)).all()
+        return bool(is_speck and would_meet and not self._has_unit)
 
     def _advice(self, box: Array) -> str:
         if not np.isfinite(box).all():
@@ -110,6 +122,8 @@ class Alignment:
             for factor, units in ((1000.0, "km and the mesh in m"), (0.001, "m and the mesh in km")):
                 if self._meets(box, factor):
                     return f"Is the grid in {units}?"
+        if not self.grid.in_degrees and ((box[0] <= self.grid.span) & (self.grid.span <= box[1])).all():
+            return "It holds none of the nodes: it lies between them, or in a hole of the mesh"
         if "z" in self.grid.names and self._meets(box, 1.0):
             return "A depth counts as a negative z; pass z= to replace the grid's own"
         if self.grid_crs is None:

@@ -37,7 +37,7 @@ _MONTH_NAMES = [  # in English, German, French, Spanish, Dutch, Italian and Port
     "november novembre noviembre novembro",
     "december dezember décembre decembre diciembre dicembre dezembro",
 ]
-_ZONES = {
+ZONES = {
     name: hours
     for hours, names in {
         0: "z ut utc gmt wet", 1: "cet mez west bst", 2: "cest mesz eet sast", 3: "eest msk", 8: "awst", 9: "jst",
@@ -46,6 +46,7 @@ _ZONES = {
     }.items()
     for name in names.split()
 }  # fmt: skip
+"""These are the offsets from UTC, in hours, for which the usual abbreviations stand."""
 
 # The patterns are for the shape of an entry: its lower case, with 0 for every digit.
 _MONTH = r"(?P<name>[^\W\d_]{3,10})\.?"
@@ -60,11 +61,11 @@ _DATES = [
 ]
 _CLOCK = (
     r"(?P<hour>00?)(?:(?P<colon>[:.h]|(?<=00))(?P<minute>00)"
-    r"(?:(?P=colon)(?P<second>00)(?:[.,](?P<fraction>0{1,6})0*)?)?)?(?: ?(?P<half>[ap])\.?m\.?)?"
+    r"(?:(?P=colon)(?P<second>00)(?:[.,](?P<fraction>0{1,6})0*)?)?)?(?: ?(?P<half>[ap])\.?m\.?| uhr)?"
 )
 _ZONE = r"(?: ?\(?(?P<zone>[a-z]{1,4})\)?)?(?: ?(?P<sign>[+-])(?P<zone_hour>00?)(?::?(?P<zone_minute>00))?)?"
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
-_BEFORE_CLOCK = r"(?:[t_]|,? )"
+_BEFORE_CLOCK = r"(?:[t_:]|,? | - )"
 _PATTERNS = [
     re.compile(rf"{_WEEKDAY}{date}(?:{_BEFORE_CLOCK}{'?' * ('compact' in date)}{_CLOCK}|(?![+-])){_ZONE}")
     for date in _DATES
@@ -158,9 +159,8 @@ def _joined(table: Table, first: int) -> np.ndarray:
         if any(re.fullmatch(r"\d\d?[:.]\d\d.*|\d{4}", each) for each in clocks):
             pieces.append(clocks)
     if len(pieces) > 1:
-        pieces[0] = [
-            each.removesuffix(" 00:00:00") for each in pieces[0]
-        ]  # a workbook's dates have a midnight
+        # A workbook's dates have a midnight.
+        pieces[0] = [each.removesuffix(" 00:00:00") for each in pieces[0]]
         if any(each.isdigit() and int(each) > 24 for each in pieces[1]):  # 930 is 09:30
             pieces[1] = [each.zfill(4) if each.isdigit() else each for each in pieces[1]]
     if "zone" in table.cells and not (_ELAPSED.fullmatch(start := pieces[0][first]) or _ZONED.search(start)):
@@ -200,7 +200,7 @@ def _dates(table: Table, keep: Mask, options: DateOptions) -> pd.DatetimeIndex:
         _refuse_half_converted(table, fields)
     local = pd.DatetimeIndex(days + fields["microseconds"].astype("m8[us]"))
     offsets = fields["offset"]
-    if zone := re.search(r"\b(utc|gmt)\b.*", stated):
+    if zone := re.search(rf"\b(utc|gmt)\b.*|^({'|'.join(ZONES)})$", stated):
         in_header = _fields(np.array([f"2000-01-01 {zone[0]}"], dtype=object))["offset"]
         offsets = np.where(np.isnan(offsets), in_header, offsets)
     has_offset = keep & ~np.isnan(offsets)
@@ -252,14 +252,14 @@ def _fields(texts: np.ndarray) -> Fields:
         if "half" in words:
             is_date &= hour <= 12
             hour = hour % 12 + 12 * (words["half"] == "p")
-        if month is None or words.get("zone", "z") not in _ZONES:
+        if month is None or words.get("zone", "z") not in ZONES:
             continue
         if "sign" in words:
             minutes = 60 * numbers["zone_hour"] + numbers["zone_minute"]
             is_date &= minutes <= 14 * 60
             fields["offset"][rows] = minutes if words["sign"] == "+" else -minutes
         elif "zone" in words:
-            fields["offset"][rows] = 60 * _ZONES[words["zone"]]
+            fields["offset"][rows] = 60 * ZONES[words["zone"]]
         fraction = numbers["fraction"] * 10 ** (6 - len(words.get("fraction", "")))
         fields["microseconds"][rows] = 10**6 * (3600 * hour + 60 * minute + second) + fraction
         fields["year"][rows], fields["month"][rows] = numbers["year"], month

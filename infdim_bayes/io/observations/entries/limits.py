@@ -1,7 +1,7 @@
 """Detection limits as agencies and laboratories write them: in the reading's cell, or in a column of qualifiers."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,15 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from infdim_bayes.errors import InputError
-from infdim_bayes.io.observations.cells import Grid, Table, is_missing, is_number, parse_either, spelling
+from infdim_bayes.io.observations.cells import (
+    Grid,
+    Table,
+    is_missing,
+    is_number,
+    parse_either,
+    rows_with_words,
+    spelling,
+)
 from infdim_bayes.io.observations.entries.units import split_unit
 
 type Codes = Mapping[str, str]
@@ -20,30 +28,41 @@ UNDETECTED = "ND"
 
 _SIGNS = dict.fromkeys(["<", "<=", "=<", "≤", "⩽", "\N{FULLWIDTH LESS-THAN SIGN}"], "<")
 _SIGNS |= dict.fromkeys([">", ">=", "=>", "≥", "⩾", "\N{FULLWIDTH GREATER-THAN SIGN}"], ">")
-_LETTERS = dict.fromkeys(["u", "uj", "nd", "nn", "bdl", "bql", "brl", "bloq", "blod"], UNDETECTED)
+_LETTERS = dict.fromkeys(["u", "uj", "ju", "ub", "uh", "nd", "nn"], UNDETECTED)
+_LETTERS |= dict.fromkeys(["bdl", "bmdl", "bql", "brl", "bloq", "blod"], UNDETECTED)
 _LETTERS |= {"lt": "<", "gt": ">", "less than": "<", "greater than": ">", "below": "<", "above": ">"}
 _MEASURED = dict.fromkeys(["=", "e", "j"], "=")  # the letters stand for an estimate
 _LIMIT = (
-    r" ?(the )?(method |lower |upper )?(limit of \w+|(detection|quanti\w+|reporting|operating|calibration)"
-    r"( limit| level| range)?|range|lo[dqr]|[mr]?dl|m?rl|p?ql|l[dq]|bg|nw?g)"
+    r" ?(the )?((method|lower|upper|daily|system|instrument|sample-specific) )?"
+    r"(limit of \w+|(detect(ion)?|quanti\w+|reporting|operating|calibration)( limit| level| range)?"
+    r"|range|lo[dqr]|[mr]?dl|m?rl|p?ql|l[dq]|bg|nw?g)"
 )
 _BELOW = re.compile(
     rf"(not|non|un)[ -]?detect(ed|s)?( at .*)?|detected,? not quantified|(present )?(below|under|less than|<){_LIMIT}"
 )
 _ABOVE = re.compile(rf"(present )?(above|over|greater than|>){_LIMIT}")
+# Some agencies mean a limit by these, and others do not. K and L are those of the US EPA's STORET.
+_DOUBTFUL_CODE = re.compile(r"k|l|u[a-z\d]|u\d\d|bd|[amr]?dl|m?rl|p?ql|lo[dqr]|nb|nq|tr|trace|tntc|ltl|gtl")
+_DOUBTFUL_PHRASE = re.compile(
+    r"^[<>] ?[a-z]|([<>]|\b(below|above|under|over|between|less|greater|unter|über|inférieur|supérieur))"
+    r".{0,40}(detect|quanti|limit|seuil|grenze|\blo[dqr]\b|\b[mr]?dl\b)|^(kleiner|größer|groter|nicht nachw)"
+)
 _QUALIFIED = re.compile(
     r"(\D*?) ?\(?([+\N{MINUS SIGN}-]?[.,]?\d[\d.,'\s]*?(?:[eEdD][+-]?\d+)?)\)? ?([a-zA-Z]*)"
 )
 
 # These are for the names of columns, `squeezed`.
 _QUALIFIER = re.compile(
-    "qualifier|qual$|^q$|flag|remark|rmk|censor|detect|comment|note|bemerk|vorzeichen|^sign$|symbo+l"
+    "qualifier|qual$|^q$|flag|remar[kq]|rmk|censor|detect|comment|note|bemerk|vorzeichen|^sign$|symbo+l"
     "|prefix|belowlo|^nd$|^bdl$"
 )
 _AFFIXES = re.compile(
     r"(qual(ifier)?s?|q|flags?|f|remarks?|rmk|cd|code|sign|op|lt|mod|prefix|cen(sored)?|nd|lab|text)*"
 )
 _OF_STATUS = re.compile("quality|^q[ac]|status|^code$|condition")  # there U may be "unchecked"
+_OF_PROSE = re.compile(
+    "comment|note|bemerk|type"
+)  # there other limits are mentioned too, such as of recoveries
 _TRUE_IF_BELOW = re.compile(
     "cen(sored)?(flag)?$|nondetect|below(lo[dq]|detection|limit)|^(is)?(nd|bdl)(flag)?$"
 )
@@ -83,12 +102,37 @@ def _mark(text: str, codes: Codes) -> str | None:
     known, plain = _SIGNS | _LETTERS | _MEASURED | dict(codes), text.replace(".", "").strip("* ")
     if mark := known.get(text) or known.get(plain):
         return mark
-    if _BELOW.fullmatch(plain) or _ABOVE.fullmatch(plain):
-        return UNDETECTED if _BELOW.fullmatch(plain) else ">"
+    if mark := _mark_of_phrase(plain):
+        return mark
     words = re.findall(r"[<>]=?|[^\s,;:<>]+", plain)
     if len(words) > 1 and all(len(word) <= 3 and not word.isdigit() for word in words):
         return next((known[word] for word in words if known.get(word, "=") != "="), None)
     return None
+
+
+def _mark_of_phrase(text: str) -> str | None:
+    """Return the mark of a text in lower case of which a clause is such as "not detected", or None."""
+    clauses = [each.strip("*. ") for each in text.split(";")]
+    if any(map(_BELOW.fullmatch, clauses)):
+        return UNDETECTED
+    return ">" if any(map(_ABOVE.fullmatch, clauses)) else None
+
+
+def _refuse_doubtful(name: str, unknown: list[str], has_codes: bool) -> None:
+    """Raise `InputError` if some of the `unknown` entries of a column may stand for a limit."""
+
+    def is_doubtful(text: str) -> bool:
+        words = re.findall(r"[^\s,;:*]+", text.replace(".", ""))
+        are_codes = has_codes and (len(words) == 1 or all(len(word) <= 3 for word in words))
+        return bool(_DOUBTFUL_PHRASE.search(text)) or (
+            are_codes and any(map(_DOUBTFUL_CODE.fullmatch, words))
+        )
+
+    if doubtful := [text for text in unknown if is_doubtful(text.casefold())]:
+        raise InputError(
+            f"the column {name!r} has {str(doubtful)[1:-1]:.400}, which may stand for a detection limit. Say for each "
+            f'whether it means "<", ">" or "=" for a measured value, as in qualifiers={{{doubtful[0]!r:.100}: "<"}}'
+        )
 
 
 def _marks_in(grid: Grid, position: int, codes: Codes, is_of_limits: bool) -> np.ndarray | None:
@@ -103,12 +147,14 @@ def _marks_in(grid: Grid, position: int, codes: Codes, is_of_limits: bool) -> np
 
     def mark(text: str) -> str | None:
         if not is_of_limits:
-            is_plain = text in ("nd", "bdl") and _OF_STATUS.search(name)
-            is_phrase = position not in grid.numeric and (_BELOW.fullmatch(text) or _ABOVE.fullmatch(text))
-            return _mark(text, {}) if is_plain or is_phrase else _SIGNS.get(text)
+            if text in codes and may_qualify(name):
+                return codes[text]
+            if text in ("nd", "bdl") and _OF_STATUS.search(name):
+                return UNDETECTED
+            return _SIGNS.get(text) or (None if position in grid.numeric else _mark_of_phrase(text))
         if below_if is not None and text not in codes:
             if text in _TRUTHS:
-                return UNDETECTED if _TRUTHS[text] == below_if else None
+                return UNDETECTED if _TRUTHS[text] == below_if else "="
             if is_number(text):
                 raise InputError(
                     f"the column {grid.names[position]!r} has {text}, which is neither true nor false; "
@@ -117,13 +163,22 @@ def _marks_in(grid: Grid, position: int, codes: Codes, is_of_limits: bool) -> np
             text = {"left": "<", "right": ">"}.get(text, text)
         return _mark(text, codes)
 
-    marks = np.array([(mark(text) or "").strip("=") for text in texts], dtype=object)
+    found = list(map(mark, texts))
+    if (is_of_limits or may_qualify(name)) and not _OF_PROSE.search(name):
+        unknown = [spelling(cell) for cell, each in zip(cells, found, strict=True) if each is None]
+        _refuse_doubtful(grid.names[position], unknown, has_codes=is_of_limits)
+    marks = np.array([(each or "").strip("=") for each in found], dtype=object)
+    # A column of nothing but "<LOD" has the readings of another substance, which was never detected.
     is_of_readings = (
         not is_of_limits and all(marks) and not _OF_STATUS.search(name) and not set(texts) & set(_SIGNS)
     )
-    return (
-        marks[rows] if any(marks) and not is_of_readings else None
-    )  # another substance may never be detected
+    return marks[rows] if any(marks) and not is_of_readings else None
+
+
+def _is_of_limits(name: str) -> bool:
+    """Return whether a column's name says that its codes are about limits, and not about a reading's status."""
+    bare = squeezed(name)
+    return may_qualify(name) and bool(_TRUE_IF_BELOW.search(bare) or not _OF_STATUS.search(bare))
 
 
 def owner_of(grid: Grid, position: int, readings: list[int]) -> int | None:
@@ -156,7 +211,7 @@ def qualifier_marks(grid: Grid, readings: list[int], codes: Codes, is_sought: bo
         name, owner = grid.names[position], owner_of(grid, position, readings) if named is None else None
         if owner is not None and owner not in readings:
             continue
-        is_of_limits = owner is not None or (may_qualify(name) and not _OF_STATUS.search(squeezed(name)))
+        is_of_limits = owner is not None or _is_of_limits(name)
         marks = _marks_in(grid, position, codes, is_of_limits or named is not None)
         if marks is None and is_of_limits and (owner is not None or len(readings) == 1):
             marks = _marks_of_copies(grid, position, readings[0] if owner is None else owner)
@@ -203,20 +258,20 @@ def _is_beside(grid: Grid, position: int, reading: int) -> bool:
     others = grid.numeric - set(grid.positions.values()) - {position}
     if bare[position] and bare.count(bare[position]) > 1:
         return False
-    if not may_qualify(grid.names[position]) and not _OF_STATUS.search(
-        bare[position]
-    ):  # a sign stands before its number
-        return (
-            position == reading - 1 or (position + 1 not in others and position == reading + 1) or not others
-        )
-    is_akin = len(bare[reading]) >= 6 and bare[position].startswith(
-        bare[reading][:6]
-    )  # as all of "Result..." are
+    if not may_qualify(grid.names[position]) and not _OF_STATUS.search(bare[position]):
+        is_before = position == reading - 1  # as a sign stands before its number
+        return is_before or (position + 1 not in others and position == reading + 1) or not others
+    # Such names as "ResultValue" and "ResultFlag" belong together.
+    is_akin = len(bare[reading]) >= 6 and bare[position].startswith(bare[reading][:6])
     return is_akin or abs(position - reading) == 1 or not others & {position - 1, position + 1}
 
 
-def split_off_marks(table: Table, codes: Codes) -> tuple[Table, NDArray[np.int8]]:
+def split_off_marks(
+    table: Table, codes: Codes, is_nodata: Callable[[float], bool]
+) -> tuple[Table, NDArray[np.int8]]:
     """Return the table with the bare number of each limit as its value, and -1 for "<", 1 for ">" or else 0.
+
+    A number that `is_nodata` is no limit, and gives way to the entry in the column of limits.
 
     Raises:
         InputError: If a reading is said to lie beyond a limit, and the table does not say which.
@@ -225,11 +280,7 @@ def split_off_marks(table: Table, codes: Codes) -> tuple[Table, NDArray[np.int8]
     marks = (
         table.cells["qualifier"].copy() if "qualifier" in table.cells else np.full(len(values), "", object)
     )
-    worded = [
-        row
-        for row, cell in enumerate(values)
-        if isinstance(cell, str) and cell and not (cell[0] in "0123456789+-." and cell[-1].isdigit())
-    ]
+    worded = [row for row in rows_with_words(values).tolist() if values[row]]
     known = {text: _split(text, codes) for text in set(values[worded])}
     for row in worded:
         values[row], mark = known[values[row]]
@@ -237,10 +288,11 @@ def split_off_marks(table: Table, codes: Codes) -> tuple[Table, NDArray[np.int8]
             raise table.error("value", row, "has a qualifier that says the opposite")
         marks[row] = mark or marks[row]
     limits, units = table.cells.get("limit"), table.cells["unit"].copy() if "unit" in table.cells else None
-    for row in np.flatnonzero(marks != "").tolist():
+    limited = np.flatnonzero(marks)
+    for row in limited.tolist():
         limit, number = "" if limits is None else limits[row], parse_either(values[row])
         is_substitute = marks[row] == UNDETECTED and (number == 0 or number < parse_either(limit))
-        if not is_missing(values[row]) and not is_substitute:
+        if not (is_missing(values[row]) or is_substitute or is_nodata(number)):
             continue
         if not is_number(limit):
             raise InputError(
@@ -251,7 +303,8 @@ def split_off_marks(table: Table, codes: Codes) -> tuple[Table, NDArray[np.int8]
         values[row] = limit
         if units is not None and "limit unit" in table.cells:
             units[row] = table.cells["limit unit"][row] or units[row]
-    sides = np.where(marks == ">", 1, np.where(marks == "", 0, -1)).astype(np.int8)
+    sides = np.zeros(len(values), np.int8)
+    sides[limited] = np.where(marks[limited] == ">", 1, -1)
     return table.replacing(value=values, **({} if units is None else {"unit": units})), sides
 
 

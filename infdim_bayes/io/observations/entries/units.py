@@ -3,6 +3,7 @@
 import re
 
 from infdim_bayes.core.dates import length_of
+from infdim_bayes.io.observations.entries.dates import ZONES
 
 _PREFIXED = (
     r"[pnµμumcdhkg]?(?:m|g|l|s|pa|bar|hz|mol|bq|ci|eq|gal|ohm\.?m?|Ω\.?m?|met(?:er|re)s?|gram|lit(?:er|re))"
@@ -16,7 +17,9 @@ _FACTOR = re.compile(rf"(?:{_PREFIXED}|{_WORDS})(?:\^?-?\d|⁻?[¹²³])?", re.I
 _BRACKETED = re.compile(r"(.*?)[\s_,]*(?:\[([^\[\]]*)\]|\(([^()]*)\))")
 _SEPARATOR = re.compile(r"\s*[,/_]\s*|\s+(?:in\s+)?")
 _OF_DATES = re.compile(
-    r"(utc|gmt)\b.*|(dd|mm|tt|jj|yy|jjjj|yyyy)[-/.].*|hh:mm.*|ts|\w+ since \d.*", re.IGNORECASE
+    r"(utc|gmt)\b.*|(dd|mm|tt|jj|yy|jjjj|yyyy)[-/.].*|hh:mm.*|ts|\w+ since \d.*"
+    r"|local( time)?|iso[ -]?8601|months",
+    re.IGNORECASE,
 )
 
 MAX_NAME = 200
@@ -34,8 +37,9 @@ def starts_with_unit(text: str) -> bool:
 
 
 def describes_time(unit: str) -> bool:
-    """Return whether this is a unit of time, an offset from UTC, or a pattern of dates such as "dd/mm/yyyy"."""
-    return length_of(unit) is not None or bool(_OF_DATES.fullmatch(unit))
+    """Return whether this is a unit of time, a time zone, or a pattern of dates such as "dd/mm/yyyy"."""
+    is_zone = len(unit) > 1 and unit.isupper() and unit.lower() in ZONES
+    return length_of(unit) is not None or is_zone or bool(_OF_DATES.fullmatch(unit))
 
 
 def without_brackets(text: str) -> str:
