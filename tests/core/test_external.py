@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -60,6 +61,7 @@ def test_every_kind_of_failure_is_counted_with_its_log(tmp_path):
         "echo 1 2 3 > out.txt": "has 3 numbers",
         ": > out.txt": "has 0 numbers",
         "echo '1 ******' > out.txt": "line 1 of out.txt has '******'",
+        "printf '1.5E+03\\n2.5E+0' > out.txt": "out.txt seems to be cut off",
         "echo 1 1e999 > out.txt": "not finite",
         "echo 1 2 > out.txt; exit 1": "exited with code 1",
     }
@@ -147,6 +149,40 @@ def test_no_change_gives_an_old_answer(tmp_path):
         path.write_text(path.read_text().replace(old, new))
         os.utime(path, ns=(times.st_atime_ns, times.st_mtime_ns))
         assert answer()[place] == int(new.strip(" )"))
+
+
+def test_a_new_build_behind_a_launcher_gives_new_runs(tmp_path):
+    options = {"template": None, "env": {"PATH": f"{tmp_path}/template:{os.defpath}"}}
+    for build in (1, 2):
+        script(tmp_path, f"printf {build} > out.txt")
+        assert model_in(tmp_path, ["nice", "-n", 1, "flow"], **options)(0.0) == build
+
+
+def test_a_program_is_found_as_users_name_it(tmp_path, monkeypatch):
+    (home := tmp_path / "my models").mkdir()
+    script(home)
+    monkeypatch.chdir(home / "template")
+    monkeypatch.setenv("HOME", str(home))
+    for command in (Path("flow"), "./flow", "~/template/flow", str(home / "template" / "flow")):
+        assert model_in(home, command, template=None)(1.0) == 2
+    with pytest.raises(ib.InputError, match=r"write './flow'"):
+        model_in(home, template=None)
+    Path("flow").chmod(0o644)
+    with pytest.raises(ib.InputError, match="not executable"):
+        model_in(home, str(home / "template" / "flow"), template=None)
+
+
+@pytest.mark.parametrize(("start", "hint"), [("", "needs a first line"), ("#!/bin/sh\r\n", "on Windows")])
+def test_the_log_says_why_a_script_cannot_start(tmp_path, start, hint):
+    script(tmp_path)
+    (tmp_path / "template" / "flow").write_text(start + DOUBLE)
+    with pytest.raises(ib.SolveError, match=hint):
+        model_in(tmp_path)(1.0)
+
+
+def test_the_variable_pwd_names_the_folder_of_the_run(tmp_path):
+    command = ["awk", 'BEGIN { getline m < (ENVIRON["PWD"] "/in.txt"); print m + 0 }']
+    assert model_in(tmp_path, command, template=None, stdout="out.txt")(3.0) == 3
 
 
 def test_a_damaged_run_is_made_again_and_a_wrong_reader_loses_none(tmp_path):
@@ -292,7 +328,20 @@ def test_numbers_are_read_as_they_were_written(tmp_path_factory, numbers):
 def test_numbers_as_programs_print_them(tmp_path):
     (path := tmp_path / "out").write_bytes(b"\xef\xbb\xbf# h\xf6he\r\n 1.5D+02, -.5;3.\t0.25-100,\r\n\r\n")
     assert read_numbers(path).tolist() == [150, -0.5, 3, 0.25e-100]
-    for text in ("1,5\n2,5", "1.0,,2.0", "1.0-2.0", "head\n1.0", "1.0e", "1_000", "1.#INF", "1.234,5;2,5"):
+    path.write_text("-.1250E+01-.2500-100 12.500-100.250\n 2*0.5, 1.-2.")
+    assert read_numbers(path).tolist() == [-1.25, -0.25e-100, 12.5, -100.25, 0.5, 0.5, 1, -2]
+    for text in (
+        "1,5\n2,5",
+        "1.0,,2.0",
+        "12-345",
+        "2021-03-01",
+        "0*1.0",
+        "head\n1.0",
+        "1.0e",
+        "1_000",
+        "1.#INF",
+        "1.234,5;2,5",
+    ):
         path.write_text(text)
         with pytest.raises(ValueError, match="line 1 of out"):
             read_numbers(path)

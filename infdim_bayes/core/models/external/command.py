@@ -60,25 +60,40 @@ class Command:
         given = _listed("command", words)
         if not given or not all(isinstance(word, str | os.PathLike | int | float) for word in given):
             raise InputError(f"command must be a list of the program and its arguments, not {words!r}")
-        self.program = self._find(str(given[0]) if isinstance(given[0], int | float) else os.fspath(given[0]))
+        self.program = self._find(given[0])
         arguments = [
             os.path.abspath(each) if isinstance(each, os.PathLike) else str(each) for each in given[1:]
         ]
         self.words = [self.program, *arguments]
         self._depends = [_existing("depends", each) for each in _listed("depends", depends)]
+        self._depends += [  # a launcher, such as mpirun, is given the simulator's name
+            Path(found) for word in arguments if os.sep not in word and (found := self._on_path(word))
+        ]
         self._hashes: dict[Path, tuple[tuple[int, ...], str]] = {}
 
-    def _find(self, name: str) -> str:
+    def _find(self, given: PathLike | float) -> str:
         """Return the program's path: within a run's folder if the template has it, and otherwise absolute."""
+        name = os.path.expanduser(given if isinstance(given, os.PathLike) else str(given))
+        if isinstance(given, os.PathLike) and os.path.isfile(name):
+            name = os.path.abspath(name)
         inside = None if self.template is None or name.startswith(("/", "..")) else self.template / name
         if inside is not None and inside.is_file():
-            if not os.access(inside, os.X_OK):
-                raise InputError(f"{inside} is not executable; use chmod +x, or put its interpreter first")
+            _require_executable(inside)
             return os.path.join(".", os.path.normpath(name))
-        if found := shutil.which(name, path=self.environment().get("PATH")):
-            return os.path.abspath(found)
-        hint = ". No shell is used, so give the program and each argument as items of a list" * (" " in name)
+        if found := self._on_path(name):
+            return found
+        if os.path.isfile(name):
+            _require_executable(Path(name))
+            hint = f". For the one in the current folder, write './{name}'"
+        elif " " in name and not isinstance(given, os.PathLike):
+            hint = ". No shell is used, so give the program and any arguments as items of a list"
+        else:
+            hint = ""
         raise InputError(f"there is no executable {name!r} in the template or on the PATH{hint}")
+
+    def _on_path(self, name: str) -> str | None:
+        found = shutil.which(name, path=self.environment().get("PATH"))
+        return found and os.path.abspath(found)
 
     def environment(self) -> dict[str, str]:
         """Return this process's variables without those of the MPI launcher, and with the user's."""
@@ -144,6 +159,11 @@ class Command:
             elif path.is_dir() and path.name != "__pycache__" and path.resolve() != self._skipped:
                 yield prefix + path.name, path
                 yield from self._tree(path, f"{prefix}{path.name}/", (*above, real))
+
+
+def _require_executable(path: Path) -> None:
+    if not os.access(path, os.X_OK):
+        raise InputError(f"{path} is not executable; use chmod +x, or put its interpreter first")
 
 
 def _hash(path: Path) -> str:

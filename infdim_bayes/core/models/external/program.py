@@ -18,7 +18,7 @@ from infdim_bayes.core.models.black_box.workers import concurrently
 from infdim_bayes.core.models.callable import Values
 from infdim_bayes.core.models.external.command import Command, PathLike, name_in_folder
 from infdim_bayes.core.models.external.delegated import DelegatedModel
-from infdim_bayes.core.models.external.number_files import flattened, read_numbers, write_numbers
+from infdim_bayes.core.models.external.number_files import ending, flattened, read_numbers, write_numbers
 from infdim_bayes.core.models.external.runs import STOPS, Lifeline, Run, RunFolder, log_of
 from infdim_bayes.core.models.matrices import result_of
 from infdim_bayes.core.sensors import Sensors
@@ -38,8 +38,8 @@ class ExternalModel(DelegatedModel):
     """The model that runs a program, in a folder of its own for each parameter.
 
     Each run starts from a copy of the template, to which `write` adds the parameter. A crash, a time-out, and output
-    that is missing, of the wrong length, unreadable or not finite count as a failed solve. Runs are kept, and one
-    whose program and input files are the same is not made again, even after a restart.
+    that is missing, of the wrong length, cut off, unreadable or not finite count as a failed solve. Runs are kept, and
+    one whose program and input files are the same is not made again, even after a restart.
 
     Args:
         command: The program and its arguments, as a list. No shell is used. Strings are passed as they are, so a
@@ -100,6 +100,7 @@ class ExternalModel(DelegatedModel):
         self._write = write if callable(write) else name_in_folder("write, unless it is a function,", write)
         self._read, self._size = read or read_numbers, None if size is None else whole_number("size", size, 1)
         self.folder, self.reused, self._retries = Path(folder).expanduser().resolve(), 0, False
+        self._ends_with_line: set[str] = set()  # the output files that a good run has ended so
         with collective_errors(comm):
             self._command = Command(
                 command,
@@ -212,6 +213,7 @@ class ExternalModel(DelegatedModel):
     def _parse(self, folder: Path) -> np.ndarray | str:
         """Return the data in a run's output, or else what is wrong with it."""
         try:
+            endings = {name: ending(folder / name) for name in self._command.output}
             with _ONE_THREAD:
                 data = result_of(
                     "read", lambda paths: self._read(*paths), [folder / n for n in self._command.output]
@@ -222,4 +224,10 @@ class ExternalModel(DelegatedModel):
             return f"its output could not be read ({type(error).__name__}: {error})"
         if not len(data) or len(data) != (self._size or len(data)):
             return f"its output has {len(data)} numbers" + (f", and not {self._size}" if self._size else "")
-        return data if np.isfinite(data).all() else "its output has numbers that are not finite"
+        if not np.isfinite(data).all():
+            return "its output has numbers that are not finite"
+        for name, end in endings.items():
+            if end == "number" and name in self._ends_with_line:  # 1.5E+0 would pass for 1.5E+03
+                return f"{name} seems to be cut off in a number, since other runs end its last line"
+        self._ends_with_line.update(name for name, end in endings.items() if end == "line")
+        return data

@@ -6,6 +6,7 @@ imported here, because that would take seconds and start MPI.
 """
 
 import ctypes
+import errno
 import json
 import os
 import select
@@ -17,6 +18,10 @@ GRACE = 1.0
 """The seconds between SIGTERM and SIGKILL, in which a launcher such as srun can end its processes on other hosts."""
 SET_PARENT_DEATH_SIGNAL, SET_CHILD_SUBREAPER = 1, 36  # the options of Linux's prctl
 ENDINGS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
+HINTS: dict[int | None, str] = {
+    errno.ENOEXEC: "A script needs a first line such as #!/bin/sh, and a binary must be built for this system",
+    errno.ENOENT: "If it is there, its interpreter is missing, or its first line ends as on Windows (use dos2unix)",
+}
 
 
 def _set_option(option: int, value: int) -> None:
@@ -34,12 +39,16 @@ def _start(job: dict) -> int:
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # which Python ignores
             signal.signal(number, signal.SIG_DFL)
         os.chdir("files")
+        os.environ["PWD"] = (
+            os.getcwd()
+        )  # or a program that trusts it would read the files beside the user's script
         os.dup2(os.open(job["stdin"] or os.devnull, os.O_RDONLY), 0)
         if job["stdout"]:
             os.dup2(os.open(job["stdout"], os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666), 1)
         os.execv(job["program"], job["command"])
     except OSError as error:
-        print(f"{job['program']} could not be started: {error}", file=sys.stderr, flush=True)
+        hint = HINTS.get(error.errno, "") if error.filename in (None, job["program"]) else ""
+        print(f"{job['program']} could not be started: {error}. {hint}", file=sys.stderr, flush=True)
     finally:
         os._exit(127)
 
