@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from test_restart import Interruption, interrupt_after
 
 import infdim_bayes as ib
-from infdim_bayes.inference.sampling.smoother import regression
+from infdim_bayes.inference.sampling.smoother import regression, ridge
 
 
 def errors(result, mean, covariance):
@@ -88,6 +88,15 @@ def test_localisation_finds_local_sensitivities_among_many_more_unknowns_than_ru
     assert max(errors(localized, mean, covariance)) < 1e-3 and localized.summary()["localized"] == 90
     assert np.abs(plain.mean - mean)[seen].max() > 0.5 and not plain.converged
     assert abs(plain.std()[~seen].mean() - 1) < 0.03  # even so, nothing collapses
+
+
+def test_held_out_errors_keep_their_digits_under_the_smallest_penalty(monkeypatch):
+    monkeypatch.setattr(ridge, "PENALTIES", ridge.PENALTIES[:1])
+    runs = np.random.default_rng(0).normal(size=(43, 12))
+    x, data = np.split(runs - runs.mean(axis=1, keepdims=True), [40])
+    found = ridge.Ridge(ridge.Design.of(x.T @ x, 11), data).held_out_errors(np.full(12, 1 / 12))
+    slopes = np.linalg.lstsq((x[:, 2:] - x[:, [1]]).T, (data[:, 2:] - data[:, [1]]).T)[0]
+    assert_allclose(found[:, 0], data[:, 0] - data[:, 1] - (x[:, 0] - x[:, 1]) @ slopes, rtol=1e-9)
 
 
 def test_many_data_are_fitted_by_their_leading_combinations(monkeypatch):
@@ -283,6 +292,10 @@ def test_the_result_serves_as_any_other_draws_do(comm, folder):
     assert_allclose(
         np.sort(pd.read_csv(folder / "nodes.csv")["std"]), np.sort(whole(result.std())), rtol=1e-5
     )
+    nodes = ib.tabulate(result)
+    beside = nodes[["x", "y"]].to_numpy() * (1 - 1e-7) + 5e-8
+    assert_allclose(ib.tabulate(result, beside)["std"], nodes["std"], rtol=1e-4)
+    assert repr(result).endswith("\n".join(["", *result.caveats]))
 
 
 @pytest.mark.thorough

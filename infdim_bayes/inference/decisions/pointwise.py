@@ -69,7 +69,7 @@ def statistics_at(
             std, mean = np.sqrt(marginal_variances(gaussian, between)[0]), columns["mean"][rows]
             statistics = np.array([std, *(mean + ndtri(level) * std for level in INTERVAL.values())])
     elif isinstance(distribution, Empirical | StoredFields) and len(distribution.draws) >= MIN_DRAWS:
-        statistics = _of_draws(distribution.draws.block, distribution.weights, between)
+        statistics = _of_draws(distribution.draws.block, distribution.weights, nodal["std"], between)
     else:
         remedy = (
             "load the result with its own posterior, without transfer"
@@ -96,15 +96,21 @@ def _transform_of(prior: Prior, part: str) -> Transform | None:
     return prior.transform.on_rows(lambda values: Block(prior.space, values).by_part()[part].array)
 
 
-def _of_draws(draws: Block, draw_weights: Array, points: Combinations) -> Array:
-    """Return the std and the interval's ends, by row, of weighted draws."""
+def _of_draws(draws: Block, draw_weights: Array, std: Block, points: Combinations) -> Array:
+    """Return the std and the interval's ends, by row, of weighted draws.
+
+    The draws give the nodes' correlations. Their `std` is the result's, which may rest on more than these draws.
+    """
     nodes = np.unique(points.weights.indices)
-    nodal = Combinations(points.space, points.part, selection(nodes, points.weights.shape[1]))(draws)
+    at_nodes = Combinations(points.space, points.part, selection(nodes, points.weights.shape[1]))
     weights, statistics = points.weights[:, nodes], np.empty((3, points.count))
-    nodal, draw_weights = np.ascontiguousarray(nodal), draw_weights / draw_weights.sum()
+    nodal, draw_weights = np.ascontiguousarray(at_nodes(draws)), draw_weights / draw_weights.sum()
+    deviations = nodal - (nodal @ draw_weights)[:, None]
+    sampled = np.sqrt(deviations**2 @ draw_weights)[:, None]
+    deviations *= at_nodes.of_rows(std.array) / np.where(sampled > 0, sampled, np.inf)
     for part in slices(points.count, max(MAX_VALUES // draws.width, 1)):
         values = weights[part] @ nodal
-        statistics[0, part] = np.sqrt((values - (values @ draw_weights)[:, None]) ** 2 @ draw_weights)
+        statistics[0, part] = np.sqrt((weights[part] @ deviations) ** 2 @ draw_weights)
         statistics[1:, part] = np.quantile(
             values,
             list(INTERVAL.values()),

@@ -187,8 +187,7 @@ class Runs:
 
     def _regression(self, design: Design, weights: Array, data: Array) -> _Regression:
         ridge = Ridge(design, data * weights)
-        free = np.maximum(1 - self.shares - ridge.leverages, 1e-15)
-        return _Regression(weights, ridge, ridge.residuals[:, self._newest] / free[self._newest])
+        return _Regression(weights, ridge, ridge.held_out_errors(self.shares)[:, self._newest].copy())
 
     def _discounted(
         self, design_for: Callable[[Array], Design], data: Array

@@ -97,6 +97,10 @@ class EnsembleDraws(MonteCarloResult):
         settings = {"seed": self.settings["seed"], "members": self.settings["members"]}
         return sizes_of(self.posterior) | settings | {"members_kept": numbers.pop("draws")} | numbers
 
+    def _shown(self) -> tuple[str, dict[str, Any], str]:
+        heading, rows, _ = super()._shown()
+        return heading, rows, "\n".join(rows.pop("caveats"))
+
     def hessian_eigenvalues(self) -> Array:
         return self._outcome.eigenvalues.copy()
 

@@ -43,19 +43,24 @@ class Ridge:
         penalty: That ratio.
         along: The data's components along the design's eigenvectors.
         beyond: Each datum's sum of squares beyond them.
-        residuals: The data less their fit.
-        leverages: The weight of each run in its own fit.
     """
 
     def __init__(self, design: Design, data: Array) -> None:
         self.design, self.along = design, data @ design.vectors
-        rest = data - self.along @ design.vectors.T
-        self.beyond = np.sum(rest**2, axis=1) * (design.freedom > len(design.values))
+        self._has_rest = design.freedom > len(design.values)
+        self._rest = (data - self.along @ design.vectors.T) * self._has_rest
+        self.beyond = np.sum(self._rest**2, axis=1)
         self.penalty = self._most_probable_penalty()
-        kept = design.values / (design.values + self.penalty)
-        left = self.penalty / (design.values + self.penalty)
-        self.residuals = (self.along * left) @ design.vectors.T + rest * (design.freedom > len(kept))
-        self.leverages = design.vectors**2 @ kept
+
+    def held_out_errors(self, shares: Array) -> Array:
+        """Return each run's data less their fit to the other runs, given its share in the mean that was taken from it.
+
+        That is its residual over 1 less its leverage. With more unknowns than runs both are as small as the penalty,
+        so they are summed from what the fit leaves of each eigenvector, and not found as differences.
+        """
+        vectors, left = self.design.vectors, self.penalty / (self.design.values + self.penalty)
+        outside = np.maximum(1 - shares - np.sum(vectors**2, axis=1), 0.0) * self._has_rest
+        return ((self.along * left) @ vectors.T + self._rest) / np.maximum(vectors**2 @ left + outside, 1e-15)
 
     def _most_probable_penalty(self) -> float:
         values, freedom = self.design.values, self.design.freedom

@@ -38,7 +38,7 @@ def ensemble_smoother(
     Args:
         posterior: The problem. Its noise is Gaussian, log-normal, Student's or Poisson's. It may have limits.
         members: The number of draws, and of the runs in one iteration.
-        seed: The seed of all random numbers. The result does not depend on the number of ranks, groups or workers.
+        seed: The seed of all random numbers. Ranks, groups and workers change the result only through rounding.
         max_runs: The most runs of the model, failed ones included. By default it is 10 for each member.
         localize: Whether to seek, for each datum, the few unknowns on which it significantly depends.
         checkpoint: A folder, or a `Checkpoint`, in which the state is kept and from which it resumes.
