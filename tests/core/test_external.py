@@ -281,7 +281,7 @@ def test_ranks_make_each_run_once_and_hide_their_launcher(comm, folder, is_group
 
 @pytest.mark.thorough
 def test_a_simulator_may_use_mpi_itself(comm, folder):
-    code = "from mpi4py import MPI; print(MPI.COMM_WORLD.size)"
+    code = "from mpi4py.MPI import COMM_WORLD as world; world.rank or print(world.size)"
     for launcher, size in [([], 1), (["mpirun", "-n", 2], 2)]:
         options = {"template": None, "stdout": "out.txt", "comm": comm}
         assert model_in(folder, [*launcher, sys.executable, "-c", code], **options)(0.0)[0] == size

@@ -266,7 +266,7 @@ def test_a_lack_of_memory_is_not_taken_for_anything_else(comm, folder, problem, 
         exhausted()
     _, posterior, laplace = problem
     ib.save(folder, laplace)
-    monkeypatch.setattr(hdf5, "_read_own", exhausted)
+    monkeypatch.setattr(hdf5.datasets, "read_slab", exhausted)
     with pytest.raises(MemoryError, match="8 TB"):
         ib.load(folder, posterior)
     monkeypatch.setattr(identity, "reproduces", exhausted)
