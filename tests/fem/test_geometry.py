@@ -8,6 +8,7 @@ from mpi4py import MPI
 from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
+from infdim_bayes.fem.geometry import locate
 from infdim_bayes.fem.geometry.boxes import require_overlap
 from infdim_bayes.runtime.collectives import same_ranks
 
@@ -71,3 +72,18 @@ def test_the_two_orders_of_nodes(comm):
     assert_allclose(ib.coordinates(space), [[x, y] for x in range(3) for y in range(2)], atol=1e-14)
     points = ib.observe_field(fem.Function(space), std=1.0).sensors.points
     assert_allclose(points, [[x, y] for y in range(2) for x in range(3)], atol=1e-14)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3])
+def test_few_points_get_the_places_that_the_whole_tree_gives(comm, dim, monkeypatch):
+    make = [mesh.create_unit_interval, mesh.create_unit_square, mesh.create_unit_cube][dim - 1]
+    domain = make(comm, *[round(900 ** (1 / dim))] * dim)
+    domain.geometry.x[:] = domain.geometry.x**2 * [3.0, 1.0, 0.1]
+    points = np.random.default_rng(0).uniform(-0.1, 1.1, (40, dim)) ** 3 * [3.0, 1.0, 0.1][:dim]
+    points = np.vstack([points, domain.geometry.x[::97, :dim]])
+    expected = locate.Locator(domain).locate(points)
+    monkeypatch.setattr(locate, "MIN_SIFTED", 0)
+    monkeypatch.setattr(locate, "FEW_POINTS", 1.0)
+    sifting = locate.Locator(domain)
+    assert (sifting.locate(points) == expected).all()
+    assert sifting._whole_tree is None

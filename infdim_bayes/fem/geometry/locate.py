@@ -7,7 +7,7 @@ from mpi4py import MPI
 from numpy.typing import NDArray
 from scipy.spatial import KDTree
 
-from infdim_bayes.fem.geometry.boxes import bounding_boxes
+from infdim_bayes.fem.geometry.boxes import bounding_boxes, cells_near
 from infdim_bayes.fem.geometry.cell_maps import Cells, Indices
 from infdim_bayes.linalg.blocks import slices
 from infdim_bayes.linalg.random import scramble
@@ -16,6 +16,10 @@ from infdim_bayes.runtime.exchange.routes import Route
 
 type Places = NDArray[np.void]
 """A place says where a point is in a mesh: its rank, cell and reference coordinates. `PLACE` has the fields."""
+
+MIN_SIFTED, FEW_POINTS = 20_000, 0.01
+"""With so many cells, and at most so many points for each, only the cells near the points go in the tree. That takes
+a tenth of the time. The values are by judgement."""
 
 PLACE = np.dtype(
     [
@@ -61,8 +65,27 @@ class Locator:
         self.diameter = float(np.linalg.norm(self.upper - self.lower))
         self._rounding = 1e-13 * self.diameter + 2e-15 * np.abs([self.lower, self.upper]).max()
         self._padding = self._rounding + self.comm.allreduce(self._bulge(), MPI.MAX)
-        owned = np.arange(self.cells.count, dtype=np.int32)
-        self._tree = geometry.bb_tree(mesh, self.cells.dim, padding=self._padding, entities=owned)
+        self._mesh = mesh
+        self._whole_tree: geometry.BoundingBoxTree | None = None
+
+    def _tree_for(self, points: Array) -> geometry.BoundingBoxTree:
+        """Return a tree that has all cells whose box holds one of the points. That of all cells is kept."""
+        mesh, count = self._mesh, self.cells.count
+        if self._whole_tree is None:
+            is_few = count >= MIN_SIFTED and len(points) <= FEW_POINTS * count
+            # The first cell keeps the tree from being empty.
+            near = (
+                np.union1d(cells_near(mesh, count, points, self._padding), [0])
+                if is_few
+                else np.arange(count)
+            )
+            tree = geometry.bb_tree(
+                mesh, self.cells.dim, padding=self._padding, entities=near.astype(np.int32)
+            )
+            if is_few:
+                return tree
+            self._whole_tree = tree
+        return self._whole_tree
 
     def locate(self, points: Array) -> Places:
         """Return the place of each of this rank's points: in the cell that holds it, or else the nearest in the
@@ -131,7 +154,7 @@ class Locator:
         """Return each point's best place in this rank's cells whose box holds it or, given `centres`, that are near."""
         if not (len(points) and self.cells.count):
             return _best(np.empty(0, int), np.empty(0, PLACE), len(points))
-        hits = geometry.compute_collisions_points(self._tree, np.ascontiguousarray(points))
+        hits = geometry.compute_collisions_points(self._tree_for(points), np.ascontiguousarray(points))
         rows, cells = np.repeat(np.arange(len(points)), np.diff(hits.offsets)), hits.array
         if centres is not None:
             count = min(NEAREST_CELLS, self.cells.count)

@@ -14,10 +14,13 @@ from infdim_bayes.linalg.random import Key, Labels, scramble
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.compilation import kernel
 from infdim_bayes.runtime.exchange.slabs import Lookup, Slabs
-from infdim_bayes.runtime.simd import LANES, aligned_zeros, as_vectors, zero_vector
+from infdim_bayes.runtime.simd import LANES, aligned_zeros, as_vectors, load, store, zero_vector
 
 SIGN_WIDTH = 16
 """One hash of a label gives the signs of so many draws. Stored draws rest on this number."""
+_PATTERNS = 2.0 * (np.arange(2**LANES)[:, None] >> np.arange(LANES) & 1) - 1.0
+"""Each row has the signs that the bits of its number stand for."""
+_LOW_BITS = np.uint64(2**LANES - 1)
 
 
 class WhiteNoise:
@@ -76,11 +79,13 @@ class WhiteNoise:
         roots, dofs = self._roots.reshape(-1, nodes, nodes), self._dofs.reshape(self._labels.shape)
         scales, signs = (
             np.broadcast_to(self._scales.ravel(), cells).copy(),
-            aligned_zeros(nodes + 1, SIGN_WIDTH),
+            aligned_zeros(nodes, SIGN_WIDTH),
         )
         for batch in range(numbers.start // SIGN_WIDTH, -(-numbers.stop // SIGN_WIDTH)):
-            sums = np.zeros((self._rows, SIGN_WIDTH))
-            _add_signs(self._labels, key.at(batch).words()[0], roots, scales, dofs, sums, signs)
+            sums = aligned_zeros(self._rows, SIGN_WIDTH)
+            _add_signs(
+                self._labels, key.at(batch).words()[0], roots, scales, dofs, sums, signs, _PATTERNS, -0.0
+            )
             first = batch * SIGN_WIDTH
             yield sums[:, max(numbers.start - first, 0) : numbers.stop - first]
 
@@ -94,32 +99,31 @@ def _add_signs(
     dofs: NDArray[np.int32],
     sums: Array,
     signs: Array,
+    patterns: Array,
+    zero: float,
 ) -> None:
     """Add each cell's scaled root, times random signs, to `sums`, which has `SIGN_WIDTH` draws in each row.
 
     `labels` and `dofs` are indexed by cell, node and component. There is a root for each cell, or one for all.
-    `signs` is workspace, with a row for each node and one more. The only product that rounds is not fused with
-    its sum, so that the processor does not change the bits.
+    `signs` is workspace, with a row for each node. `zero` is -0, which the compiler does not know. Adding it keeps
+    the only product that rounds from being fused with the sum after it, so that the processor does not change the bits.
     """
     cells, nodes, components = labels.shape
-    draws = sums.shape[1]  # loops of a constant length would be unrolled, and then not vectorised
-    vectors = as_vectors(signs, (nodes + 1, SIGN_WIDTH // LANES))
+    vectors = as_vectors(signs, (nodes, SIGN_WIDTH // LANES))
     for cell in range(cells):
         root, scale = roots[cell if len(roots) > 1 else 0], scales[cell]
         for component in range(components):
             for j in range(nodes):
                 bits = scramble(scramble(labels[cell, j, component] ^ word))
-                for draw in range(draws):
-                    signs[j, draw] = 1.0 if bits >> np.uint64(draw) & np.uint64(1) else -1.0
+                for k in range(SIGN_WIDTH // LANES):
+                    vectors[j, k] = load(patterns, LANES * np.int64(bits >> np.uint64(LANES * k) & _LOW_BITS))
             for i in range(nodes):
+                row = SIGN_WIDTH * np.int64(dofs[cell, i, component])
                 for k in range(SIGN_WIDTH // LANES):
                     total = zero_vector()
                     for j in range(nodes):
                         total += root[i, j] * vectors[j, k]
-                    vectors[nodes, k] = total
-                row = dofs[cell, i, component]
-                for draw in range(draws):
-                    sums[row, draw] += scale * signs[nodes, draw]
+                    store(sums, row + LANES * k, load(sums, row + LANES * k) + (scale * total + zero))
 
 
 def _mass_roots(

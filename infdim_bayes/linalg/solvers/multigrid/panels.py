@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import allreduce_sum
-from infdim_bayes.runtime.compilation import kernel
+from infdim_bayes.runtime.compilation import kernel, subroutine
 from infdim_bayes.runtime.simd import aligned_zeros, in_lanes, zero_of
 
 type Panel = NDArray[np.floating[Any]]
@@ -29,6 +29,12 @@ are taken in double precision."""
 _FLOOR = 1e-25
 """In single precision, this is added to loads of size 1. A sweep from a point load would otherwise decay into
 subnormal numbers, on which some processors are a hundred times slower."""
+
+
+@subroutine(forceinline=True)
+def _run(first: int, size: int) -> range:
+    """Return the run of indices from `first` on. They are unsigned, which spares the test for negative ones."""
+    return range(np.uint64(first), np.uint64(min(first + _RUN, size)))
 
 
 def panels_like(panel: Panel, count: int) -> Panel:
@@ -49,7 +55,8 @@ def to_panel(
     sizes, floor = np.zeros(width), _FLOOR if stack.dtype == np.float32 else 0.0
     _find_largest(columns.T, order, scale, sizes)
     comm.Allreduce(MPI.IN_PLACE, sizes, MPI.MAX)
-    _pack(columns.T, order, scale, np.where(sizes > 0, sizes, np.inf), floor, stack[0])
+    sizes = np.where(sizes > 0, sizes.clip(min=1e-300), 0.0)
+    _pack(columns.T, order, scale, np.where(sizes > 0, 1 / sizes, 0.0), floor, stack[0])
     return stack, sizes
 
 
@@ -57,17 +64,19 @@ def to_panel(
 def _find_largest(vectors: Array, order: np.ndarray, scale: Array, sizes: Array) -> None:
     for column in range(len(vectors)):
         largest = 0.0
-        for row in range(len(order)):
+        for row in range(np.uint64(len(order))):
             largest = max(largest, abs(scale[row] * vectors[column, order[row]]))
         sizes[column] = largest
 
 
 @kernel
-def _pack(vectors: Array, order: np.ndarray, scale: Array, sizes: Array, floor: float, panel: Panel) -> None:
+def _pack(
+    vectors: Array, order: np.ndarray, scale: Array, factors: Array, floor: float, panel: Panel
+) -> None:
     for first in range(0, len(order), _RUN):
         for column in range(len(vectors)):
-            for row in range(first, min(first + _RUN, len(order))):
-                panel[row, column] = scale[row] * vectors[column, order[row]] / sizes[column] + floor
+            for row in _run(first, len(order)):
+                panel[row, column] = scale[row] * vectors[column, order[row]] * factors[column] + floor
 
 
 @kernel
@@ -75,7 +84,7 @@ def add_panel(panel: Panel, order: np.ndarray, scale: Array, sizes: Array, vecto
     """Add the panel, times `scale` by row and `sizes` by column, to these places of the rows of `vectors`."""
     for first in range(0, len(order), _RUN):
         for column in range(len(vectors)):
-            for row in range(first, min(first + _RUN, len(order))):
+            for row in _run(first, len(order)):
                 vectors[column, order[row]] += scale[row] * sizes[column] * panel[row, column]
 
 
@@ -97,8 +106,8 @@ def _add_inner_products(basis: Panel, panel: Panel, sums: Array, scratch: Panel)
     for first in range(0, len(own), _RUN):
         for k in range(len(basis)):
             total = zero_of(own)
-            for i in range(first, min(first + _RUN, len(own))):
-                total += others[k * len(own) + i] * own[i]
+            for i in _run(first, len(own)):
+                total += others[np.uint64(k * len(own)) + i] * own[i]
             partial[0] = total
             for lane in range(WIDEST):
                 sums[k, lane] += scratch[lane]
@@ -116,10 +125,9 @@ def combine(panel: Panel, factors: Array | float, basis: Panel, coefficients: Ar
 def _combine(panel: Panel, basis: Panel, weights: Panel) -> None:
     others, own, factors = in_lanes(basis, WIDEST), in_lanes(panel, WIDEST), in_lanes(weights, WIDEST)
     for first in range(0, len(own), _RUN):
-        last = min(first + _RUN, len(own))
-        for i in range(first, last):
+        for i in _run(first, len(own)):
             own[i] *= factors[len(basis)]
         for k in range(len(basis)):
             factor = factors[k]
-            for i in range(first, last):
-                own[i] += factor * others[k * len(own) + i]
+            for i in _run(first, len(own)):
+                own[i] += factor * others[np.uint64(k * len(own)) + i]

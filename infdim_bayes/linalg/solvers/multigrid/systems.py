@@ -112,7 +112,7 @@ class SystemBuilder:
 
         cycle = self._cycle("first", block(first, first), coarsen, dtype)
         if not self._split.second:
-            return ScaledSystem(cycle, first, left, right, dtype)
+            return ScaledSystem(cycle, first.astype(np.uint32), left, right, dtype)
 
         couplings = block(first, second), block(second, first), block(second, second)
         is_viscous = any(field.kind == "continuous" for field in self._split.first)
@@ -127,7 +127,7 @@ class SystemBuilder:
         cycles = [
             self._cycle(f"term {k}", term, self._coarsen_pressures, dtype) for k, term in enumerate(terms)
         ]
-        order = np.concatenate([first, second])
+        order = np.concatenate([first, second]).astype(np.uint32)
         return ScaledSystem(
             SaddlePoint(cycle, cycles, *couplings, dtype), order, left[order], right[order], dtype
         )
