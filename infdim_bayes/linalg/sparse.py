@@ -39,6 +39,18 @@ def home_comm(comm: MPI.Comm) -> MPI.Comm:
     return home
 
 
+def moved_home(mat: PETSc.Mat, home: MPI.Comm) -> PETSc.Mat:
+    """Return the matrix on a `home_comm`, and destroy the given one. Collective.
+
+    What hypre makes lives on a communicator of its own, and on several ranks would never be freed once dropped.
+    """
+    if home.size == 1:
+        return mat
+    moved = PETSc.Mat().createAIJ(mat.getSizes(), csr=mat.getValuesCSR(), comm=home)
+    mat.destroy()
+    return moved
+
+
 def diagonal_of(mat: PETSc.Mat) -> Array:
     """Return this rank's rows of the diagonal."""
     vector = mat.getDiagonal()

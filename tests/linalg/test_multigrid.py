@@ -1,6 +1,7 @@
 """Multigrid against dense linear algebra and the direct solvers, and the choice between them."""
 
 import logging
+import weakref
 
 import basix.ufl
 import numpy as np
@@ -15,7 +16,7 @@ import infdim_bayes as ib
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.solvers import factor_cost, selection
 from infdim_bayes.linalg.solvers.factor_cost import Outlook
-from infdim_bayes.linalg.solvers.multigrid import refinement
+from infdim_bayes.linalg.solvers.multigrid import krylov, refinement
 from infdim_bayes.linalg.solvers.tolerance import solve_tolerance
 
 
@@ -316,3 +317,113 @@ def test_options_for_multigrid_are_followed(comm, options, method):
     model = darcy_model(domain, ib.Points([[0.3, 0.4]]), solver="iterative", petsc_options=options)
     assert solver_of(model, 0.0).method == method
     assert_allclose(model(0.0), 0.4, rtol=1e-9)
+
+
+def advection_model(domain, speed, solver):
+    V = fem.functionspace(domain, ("P", 1))
+    held = fem.dirichletbc(0.0, fem.locate_dofs_geometrical(V, lambda x: np.isclose(x[1], 0)), V)
+    return ib.SteadyPDE(
+        lambda u, m, v: (
+            (ufl.exp(m) * ufl.inner(ufl.grad(u), ufl.grad(v)) + (speed * u.dx(0) - 1) * v) * ufl.dx
+        ),
+        state=V,
+        parameter=V,
+        bcs=[held],
+        observe=ib.Points([[0.3, 0.4]]),
+        solver=solver,
+    )
+
+
+@pytest.mark.split
+def test_sweeps_that_diverge_on_a_later_matrix_give_neither_a_wrong_number_nor_a_singular_one(
+    comm, all_are_large
+):
+    domain = mesh.create_unit_square(comm, 24, 24)
+    speed = fem.Constant(domain, 0.0)
+    model, exact = (advection_model(domain, speed, way) for way in ("auto", "direct"))
+    for speed.value in (0.0, 150.0, -150.0, 1.0):
+        assert_allclose(model(0.0), exact(0.0), rtol=1e-8)
+    assert solver_of(model, 0.0).backend.refinements[False].method is krylov.gmres
+
+
+def test_a_doubt_about_multigrid_on_a_later_matrix_is_settled_by_factors(comm, all_are_large, monkeypatch):
+    domain = mesh.create_unit_square(comm, 8, 8)
+    model, exact = (advection_model(domain, fem.Constant(domain, 1.0), way) for way in ("auto", "direct"))
+    assert solver_of(model, 0.0).method == "multigrid"
+    monkeypatch.setattr(refinement.Refinement, "solve", lambda _, solutions, *__: solutions.fill(0.0) or True)
+    assert_allclose(model(0.5), exact(0.5), rtol=1e-9)
+
+
+def test_multigrid_gives_way_where_it_is_slower_than_factors(comm, monkeypatch):
+    monkeypatch.setattr(selection, "outlook_of", lambda *_, **__: Outlook(fit=True, faster=False, max_rate=3))
+    domain = mesh.create_unit_square(comm, 24, 24)
+    speed = fem.Constant(domain, 1.0)
+    model = advection_model(domain, speed, "auto")
+    assert solver_of(model, 0.0).method == "multigrid"
+    speed.value = 50.0
+    assert solver_of(model, 0.0).is_direct
+    assert solver_of(advection_model(domain, speed, "iterative"), 0.0).backend.iterations > 36
+
+
+def test_dirichlet_rows_stay_exact_in_any_units(comm):
+    domain = mesh.create_unit_square(comm, 8, 8)
+    solver = solver_of(advection_model(domain, fem.Constant(domain, 0.0), "iterative"), 140.0)
+    is_free = solver.matrix.diagonal() != 1
+    assert not solver.solve(Block(solver.matrix.rows, 1.0 * is_free, dual=True)).array[~is_free].any()
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("kind", ["multiplier", "quadrature"])
+def test_parts_that_multigrid_cannot_take_are_factored(comm, all_are_large, kind):
+    """The other part takes up the load of 1, and u is zero or a half."""
+    V = fem.functionspace(mesh.create_unit_square(comm, 4, 4), ("P", 1))
+    points = fem.functionspace(V.mesh, basix.ufl.quadrature_element("triangle", degree=2))
+
+    def form(u, m, v):
+        own = 0 if kind == "multiplier" else u["s"]
+        diffusion = ufl.exp(m) * ufl.inner(ufl.grad(u["u"]), ufl.grad(v["u"]))
+        return (diffusion + (u["s"] - 1) * v["u"] + (2 * u["u"] - own) * v["s"]) * ufl.dx
+
+    def value(solver):
+        state = {"u": V, "s": ib.Scalars() if kind == "multiplier" else points}
+        sensor = ib.Points([[0.3, 0.4]], part="u")
+        return ib.SteadyPDE(
+            form, state=state, parameter=V, observe=sensor, solver=solver, quadrature_degree=2
+        )(0.0)
+
+    assert_allclose(value("auto"), 0.5 * (kind == "quadrature"), atol=1e-10)
+    with pytest.raises((ib.InputError, ib.SolveError), match=r"^multigrid .* solver='direct'"):
+        value("iterative")
+
+
+def test_a_rough_product_leaves_no_rough_greens_functions(comm):
+    def product(solver):
+        V = fem.functionspace(mesh.create_unit_square(comm, 12, 12), ("P", 1))
+        model = ib.SteadyPDE(
+            lambda u, m, v: (ufl.exp(m) * ufl.inner(ufl.grad(u), ufl.grad(v)) + u * v) * ufl.dx,
+            state=V,
+            parameter=V,
+            sources=ib.Points([[0.2, 0.3], [0.7, 0.8]]),
+            observe=ib.Points([[0.1, 0.5], [0.9, 0.5]] * 2, sources=[0, 0, 1, 1]),
+            solver=solver,
+        )
+        direction = model.space.unwrap(hundredfold, "m")
+        with model.at(model.space.zeros()) as here:
+            with solve_tolerance(0.01):
+                here.jacobian(direction)
+            return here.jacobian(direction)
+
+    assert_allclose(product("iterative"), product("direct"), rtol=1e-7)
+
+
+@pytest.mark.split
+def test_the_interpolations_of_earlier_matrices_are_freed(comm):
+    domain = mesh.create_unit_square(comm, 16, 16)
+    model = advection_model(domain, fem.Constant(domain, 0.0), "iterative")
+    token = set()  # which PETSc holds until it frees the matrix
+    solver_of(model, 0.0).backend._builder._interpolations["first"][0].setAttr("token", token)
+    token = weakref.ref(token)
+    assert token() is not None
+    for m in (0.1, 0.2):
+        model(m)
+    assert token() is None

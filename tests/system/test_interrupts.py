@@ -32,6 +32,10 @@ STATEFUL = [
     "forms",
     "nonlinear",
     "communicators",
+    "backend",
+    "systems",
+    "cycle",
+    "refinement",
 ]
 
 

@@ -137,6 +137,8 @@ def _field(functions: FunctionSpace, first: int) -> Field:
     components = range(first, first + element.block_size)
     if element.is_real:
         return Field("uniform", components, False)
+    if element.is_quadrature:
+        return Field("other", components, False)
     scalar = element.basix_element
     if scalar.sobolev_space == basix.SobolevSpace.HDiv:
         return Field("flux", components, True)

@@ -7,8 +7,12 @@ import numpy as np
 from infdim_bayes.fem.pde.adjoint import AdjointSweep, PDELinearization, WeightedReadings
 from infdim_bayes.fem.pde.forward import ForwardSolution, StepStates, SweepColumns
 from infdim_bayes.linalg.blocks import Block, slices
+from infdim_bayes.linalg.solvers.tolerance import current_tolerance, solve_tolerance
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import allreduce_sum
+
+GREENS_RTOL = 1e-9
+"""Green's functions are as accurate as the search's gradients, since they outlast the product that asks for them."""
 
 
 class ReciprocalLinearization(PDELinearization):
@@ -39,7 +43,8 @@ class ReciprocalLinearization(PDELinearization):
             for numbers in slices(count):
                 loads = model.observation.loads_of(numbers, self.solution.assembler(step, 0))
                 columns = SweepColumns.of_first_source(loads.width)
-                greens.array[:, numbers] = super().solve_adjoint(step, columns, loads, None).array
+                with solve_tolerance(min(current_tolerance().rtol, GREENS_RTOL)):
+                    greens.array[:, numbers] = super().solve_adjoint(step, columns, loads, None).array
             self._greens = greens
         return self._greens
 

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from math import inf
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ PER_OPERATION, PER_FACTOR_ENTRY = 0.025, 1.0
 PER_SETUP_ENTRY, PER_SOLVE_ENTRY = 200.0, {"scalar": 40.0, "system": 70.0}
 """These are nanoseconds: for an operation of a factorisation and an entry of its factor in a solve; and for an entry
 of the matrix in multigrid's set-up and solve. They were measured on unit cubes, and only their ratios matter."""
+USUAL_RATE = {"scalar": 1.5, "system": 5.0}
+"""Those solves took about so many iterations for each digit."""
 PIVOTING = 2.5
 """MUMPS, which factors saddle points, was measured to take so many times as long."""
 MARGIN = 2.0
@@ -26,10 +29,14 @@ MEMORY_SHARE = 0.2
 
 
 class Outlook(NamedTuple):
-    """This says whether a matrix's factors `fit` in memory, and whether they would be the `faster` method."""
+    """This says whether a matrix's factors `fit` in memory, and whether they would be the `faster` method.
+
+    They are faster in any case if multigrid takes more than `max_rate` iterations for each digit.
+    """
 
     fit: bool
     faster: bool
+    max_rate: float = inf
 
 
 def outlook_of(matrix: SparseMatrix, split: Split, *, symmetric: bool, solves: int) -> Outlook:
@@ -42,10 +49,13 @@ def outlook_of(matrix: SparseMatrix, split: Split, *, symmetric: bool, solves: i
     direct = triangles * PER_OPERATION * operations + solves * PER_FACTOR_ENTRY * entries
     direct *= PIVOTING if split.second else 1.0
     kind = "system" if elements.fields[-1].components.stop > 1 else "scalar"
-    iterative = matrix.mat.getInfo(matrix.mat.InfoType.GLOBAL_SUM)["nz_used"]
-    iterative *= triangles * PER_SETUP_ENTRY + solves * PER_SOLVE_ENTRY[kind]
+    nonzeros = matrix.mat.getInfo(matrix.mat.InfoType.GLOBAL_SUM)["nz_used"]
+    setup, iterating = nonzeros * triangles * PER_SETUP_ENTRY, nonzeros * solves * PER_SOLVE_ENTRY[kind]
+    faster = direct <= MARGIN * (setup + iterating)
     memory = memory_of(space.groups.world_of(space.comm)) / space.groups.count
-    return Outlook(8 * triangles * entries <= MEMORY_SHARE * memory, direct <= MARGIN * iterative)
+    if 8 * triangles * entries > MEMORY_SHARE * memory:
+        return Outlook(fit=False, faster=faster)
+    return Outlook(fit=True, faster=faster, max_rate=USUAL_RATE[kind] * (direct - setup) / iterating)
 
 
 def memory_of(comm: MPI.Comm) -> float:

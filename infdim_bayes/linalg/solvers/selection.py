@@ -88,14 +88,14 @@ class SolverPolicy:
         """Return whether multigrid has been chosen, and has worked."""
         return not self.working_methods.isdisjoint(MULTIGRID)
 
-    def _multigrid(self, split: Split, symmetric: bool) -> Methods:
+    def _multigrid(self, split: Split, symmetric: bool, max_rate: float) -> Methods:
         """Return multigrid on panels, unless the user's options are for parts of PETSc that it does not have."""
         name, given = self.name, self.options
         own = {key: value for key, value in given.items() if key.startswith(("ksp_rtol", "pc_gamg_"))}
         if split.second or not any(
             key.startswith(("ksp_", "pc_hypre_", "mg_")) for key in given.keys() - own
         ):
-            return {MULTIGRID[bool(split.second)]: partial(Multigrid, name, split, own, symmetric)}
+            return {MULTIGRID[bool(split.second)]: partial(Multigrid, name, split, own, symmetric, max_rate)}
         package = "gamg" if any(key.startswith(("pc_gamg_", "mg_")) for key in given) else "hypre"
         defaults = {"ksp_type": "gmres", "pc_type": package}
         return {f"{package} in PETSc's GMRES": partial(PetscSolver, name, defaults, given)}
@@ -113,9 +113,9 @@ class SolverPolicy:
         methods: Methods = {}
         names_a_method = not given.keys().isdisjoint(["pc_type", "pc_factor_mat_solver_type", "ksp_type"])
         split, outlook = self._planned(matrix, symmetric)
-        if not (all(outlook) or names_a_method):
+        if not ((outlook.fit and outlook.faster) or names_a_method):
             if split is not None:
-                methods = self._multigrid(split, symmetric)
+                methods = self._multigrid(split, symmetric, outlook.max_rate)
             elif self.choice == "iterative":
                 raise InputError(
                     f"multigrid needs continuous elements, or a velocity or a flux with its pressure, which {name} "

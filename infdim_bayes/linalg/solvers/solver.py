@@ -100,7 +100,9 @@ class Solver:
         self._norm = self.matrix.mat.norm(PETSc.NormType.INFINITY)
         self.policy.counts.factorizations += 1
         diagonal = self.matrix.diagonal()
-        self._symmetric = self._is_symmetric(diagonal)
+        if (symmetric := self._is_symmetric(diagonal)) != self._symmetric and not self.is_direct:
+            self._discard()  # multigrid has chosen between CG and GMRES
+        self._symmetric = symmetric
         is_positive = all_ranks(self._comm, (diagonal > 0).all())
         methods, failed = self.policy.methods(self.matrix, self._symmetric, is_positive), set[str]()
         methods.pop(after, None)
@@ -117,6 +119,11 @@ class Solver:
                 self.policy.failed_methods |= failed - self.policy.working_methods
                 return
             failed.add(method)
+        if failed and failed <= set(MULTIGRID):
+            raise SolveError(
+                f"multigrid cannot be set up for {self._name}, which is singular, or has an unknown that is missing "
+                f"from its own equation, as a multiplier is. {self.policy.hint} Or try solver='direct'."
+            )
         raise self._singular_error("its factorisation failed")
 
     def solve(self, loads: Block, *, transpose: bool = False) -> Block:
@@ -168,9 +175,22 @@ class Solver:
             if is_direct:  # its failure is reported as a singular matrix already
                 raise
             symptom = str(error)
-        if symptom:
+        if symptom and self._may_fall_back:
+            self._fall_back()
+        elif symptom:
             raise self._singular_error(symptom)
         self._is_regular = True
+
+    @property
+    def _may_fall_back(self) -> bool:
+        """Return whether multigrid is in use after it has worked on some matrix, and the factors would fit."""
+        return self._has_other_method and self.method in self.policy.working_methods.intersection(MULTIGRID)
+
+    def _fall_back(self) -> None:
+        """Factor this one matrix, which is too hard for multigrid."""
+        self._discard()
+        self._factor(after=self.method)
+        self.require_regular()
 
     def typical_terms(self, solution: Block) -> Block:
         """Return a random estimate of the terms' size in each row of the matrix times `solution`, before they
@@ -246,13 +266,10 @@ class Solver:
         try:
             self.backend.solve_into(solutions, loads, transpose)
         except SolveError:
-            self._discard()
-            if not (
-                self._has_other_method and self.method in self.policy.working_methods.intersection(MULTIGRID)
-            ):
+            if not self._may_fall_back:
+                self._discard()
                 raise
-            self._factor(after=self.method)  # this one matrix is too hard for multigrid, and its factors fit
-            self.require_regular()
+            self._fall_back()
             self._solve_into(solutions, loads, transpose)
         if not Block(self.matrix.columns, solutions).is_finite():
             raise self._singular_error("a solution is not finite")

@@ -20,6 +20,8 @@ from infdim_bayes.runtime.checks import Array
 MAX_SLOWDOWN = 1.4
 """The interpolations of an earlier matrix are made anew once solves take this many times the iterations that they
 took at first. The factor balances the set-ups against the extra iterations, and was chosen by judgement."""
+MIN_DIGITS = 5
+"""A solve for fewer digits is too short to show the rate of convergence."""
 
 
 class Multigrid:
@@ -32,7 +34,8 @@ class Multigrid:
         name: What messages call the matrix.
         split: That of the matrix's fields.
         given: The user's options: `ksp_rtol`, and those of GAMG.
-        symmetric: Whether the first matrix is symmetric.
+        symmetric: Whether the matrices are symmetric.
+        max_rate: It gives up on a solve that takes more iterations for each digit, since factors would be faster.
 
     Attributes:
         setups: How many times the interpolations have been made.
@@ -44,8 +47,8 @@ class Multigrid:
     is_direct = holds_communicators = False
     cholesky = None
 
-    def __init__(self, name: str, split: Split, given: Options, symmetric: bool) -> None:
-        self._name, self._split, self._symmetric = name, split, symmetric
+    def __init__(self, name: str, split: Split, given: Options, symmetric: bool, max_rate: float) -> None:
+        self._name, self._split, self._symmetric, self._max_rate = name, split, symmetric, max_rate
         self._options = dict(given)
         self._rtol = self._options.pop("ksp_rtol", None)
         self.setups = self.iterations = 0
@@ -112,27 +115,30 @@ class Multigrid:
     def solve_into(self, solutions: Array, loads: Array, transpose: bool) -> None:
         current_tolerance().was_used = True
         rtol = float(self._rtol or current_tolerance().rtol)
+        limit = self._max_rate * max(-log10(rtol), MIN_DIGITS)
         for part in slices(loads.shape[1], WIDEST):
-            while not self._solve(solutions[:, part], loads[:, part], transpose, rtol):
-                if not self._try_another_method():
+            while not self._solve(solutions[:, part], loads[:, part], transpose, rtol, limit):
+                if not self._try_another_method(limit):
                     raise SolveError(
                         f"multigrid did not converge for {self._name}, in {self.iterations} iterations"
                     )
 
-    def _solve(self, solutions: Array, loads: Array, transpose: bool, rtol: float) -> bool:
+    def _solve(self, solutions: Array, loads: Array, transpose: bool, rtol: float, limit: float) -> bool:
         """Solve for the columns of one panel, and return whether the present method could."""
         if transpose not in self.refinements and not self._build(transpose):
             return False
         with np.errstate(all="ignore"):
-            has_converged = self.refinements[transpose].solve(solutions, loads, rtol)
+            has_converged = self.refinements[transpose].solve(solutions, loads, rtol, limit)
         self.iterations = self.refinements[transpose].iterations
-        if rtol < 1e-5 and self.iterations and has_converged:  # a rough solve is too short to show the rate
+        if rtol < 10.0**-MIN_DIGITS and self.iterations and has_converged:
             self._rate = self.iterations / -log10(rtol)
             self._fresh_rate = self._fresh_rate or self._rate
         return has_converged
 
-    def _try_another_method(self) -> bool:
+    def _try_another_method(self, limit: float) -> bool:
         if self._is_lagged:
             return self._refresh()
+        if self.iterations > limit:
+            return False
         self._methods, self.refinements = self._methods[1:], {}
         return bool(self._methods) and self._build(False)

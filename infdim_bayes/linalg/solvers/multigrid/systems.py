@@ -15,7 +15,7 @@ from infdim_bayes.linalg.solvers.multigrid.cycle import Cycle
 from infdim_bayes.linalg.solvers.multigrid.krylov import System
 from infdim_bayes.linalg.solvers.multigrid.saddle_point import SaddlePoint, schur_terms
 from infdim_bayes.linalg.solvers.petsc_options import Options
-from infdim_bayes.linalg.sparse import SparseMatrix, diagonal_of, scale_mat, submatrix
+from infdim_bayes.linalg.sparse import SparseMatrix, diagonal_of, moved_home, scale_mat, submatrix
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 
@@ -48,13 +48,17 @@ def split_of(elements: Discretization | None) -> Split | None:
 
 
 class ScaledSystem(NamedTuple):
-    """This `system` has the matrix's rows and columns in this `order`, each times its scale."""
+    """This `system` has the matrix's rows and columns in this `order`, each times its scale.
+
+    The matrix's `fixed` rows are those of the identity, as Dirichlet conditions make them.
+    """
 
     system: System
     order: np.ndarray
     row_scale: Array
     column_scale: Array
     dtype: DTypeLike
+    fixed: np.ndarray
 
 
 class _Coarsened(NamedTuple):
@@ -96,7 +100,7 @@ class SystemBuilder:
         self._comm, first, second = matrix.rows.comm, self._first, self._second
         diagonal, probe = matrix.diagonal(), random_probe(matrix.rows)
         is_free = (diagonal != 1) | (matrix.multiply(probe[:, None])[:, 0] != probe)
-        left, right = np.ones((2, len(diagonal)))
+        (left, right), fixed = np.ones((2, len(diagonal))), np.flatnonzero(~is_free)
         left[first], right[first], contrast = self._scales(diagonal[first], first, is_free)
         dtype = dtype if contrast <= MAX_CONTRAST else np.float64
 
@@ -112,7 +116,7 @@ class SystemBuilder:
 
         cycle = self._cycle("first", block(first, first), coarsen, dtype)
         if not self._split.second:
-            return ScaledSystem(cycle, first.astype(np.uint32), left, right, dtype)
+            return ScaledSystem(cycle, first.astype(np.uint32), left, right, dtype, fixed)
 
         couplings = block(first, second), block(second, first), block(second, second)
         is_viscous = any(field.kind == "continuous" for field in self._split.first)
@@ -129,7 +133,7 @@ class SystemBuilder:
         ]
         order = np.concatenate([first, second]).astype(np.uint32)
         return ScaledSystem(
-            SaddlePoint(cycle, cycles, *couplings, dtype), order, left[order], right[order], dtype
+            SaddlePoint(cycle, cycles, *couplings, dtype), order, left[order], right[order], dtype, fixed
         )
 
     def _coarsen_pressures(self, mat: PETSc.Mat) -> Levels:
@@ -167,10 +171,9 @@ class SystemBuilder:
                     return earlier.cycle.with_finest(mat, dtype)
             levels = coarsen(mat) if known is None else levels.extended(known)
             cycle = Cycle(self._comm, levels, dtype)
-            self._interpolations[name], self._earlier[name] = (
-                levels.interpolations,
-                _Coarsened(cycle, diagonal, dtype),
-            )
+            if known is None:
+                self._interpolations[name] = [moved_home(each, self._comm) for each in levels.interpolations]
+            self._earlier[name] = _Coarsened(cycle, diagonal, dtype)
             return cycle
         finally:
             for operator in levels.operators:
