@@ -1,6 +1,6 @@
 """How the job scales: with the unknowns, the ranks and the groups. Nothing else should run on the machine.
 
-size: darcy3d by multigrid on 2 ranks, with 0.1 and 1.03 million parameters. It takes a quarter of an hour.
+size: darcy3d by multigrid on 2 ranks, with 0.1 and 1.03 million parameters. It takes five minutes.
 ranks: one rank against two, on that problem's smaller size and on darcy2d.
 groups: chains on one rank, against two groups of one rank.
 """
