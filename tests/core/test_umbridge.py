@@ -17,7 +17,7 @@ from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
 from infdim_bayes.core.models.external import bridge_client
-from infdim_bayes.extend import Block
+from infdim_bayes.extend import Block, check_model
 
 PRIOR = {"a": ib.Gaussian([0.0, 0.0], 1.0), "b": ib.Positive(ib.Gaussian(0.0, 0.25))}
 NOISE = ib.GaussianNoise(f(np.array([0.5, -1.0, 1.5])), std=0.05)
@@ -38,6 +38,11 @@ def url(comm):
     with server("serve_with_umbridge") if comm.rank == 0 else nullcontext() as address:
         yield comm.bcast(address)
         comm.barrier()
+
+
+def test_check_model_passes_on_the_client(comm, url):
+    check = check_model(ib.UMBridgeModel(url, "gjh", comm=comm), ib.Gaussian(np.ones(3), 0.1))
+    assert check.gradient_order == pytest.approx(2, abs=0.3)
 
 
 @pytest.mark.parametrize("name", ["none", "g", "j", "gj", "gjh"])

@@ -133,7 +133,7 @@ def test_faults_in_small_units_and_in_second_derivatives_are_found(comm):
             extend.check_model(model, prior)
 
 
-def shipped_model(comm, name):
+def shipped_model(comm, name, folder):
     space = fem.functionspace(mesh.create_unit_square(comm, 3, 3), ("Lagrange", 1))
     prior, places = ib.MaternPrior(space, std=0.5, length=0.5), [[0.3, 0.4], [0.8, 0.6]]
     if name == "SteadyPDE":
@@ -164,6 +164,10 @@ def shipped_model(comm, name):
         )
         model = ib.ElasticWaves(ground, medium, [shot], [[600, 0]], np.arange(0, 1.5, 0.05))
         return model, medium.prior(fem.functionspace(ground, ("Lagrange", 1)), length=400)
+    if name == "ExternalModel":
+        cubes = ["awk", '{ printf "%.17g\\n", $1 ^ 3 }', "m.in"]
+        files = {"write": "m.in", "stdout": "d.out", "output": "d.out", "folder": folder}
+        return ib.ExternalModel(cubes, **files, timeout=60, comm=comm), ib.Gaussian([1.0, 2.0], 0.1)
     direct, box = (
         ib.DirectModel(parameter=space, observe=ib.Points(places)),
         ib.CallableModel(lambda m: m[:2] ** 3),
@@ -177,11 +181,12 @@ SHIPPED = [
     for name in ib.__all__
     if isinstance(kind := getattr(ib, name), type) and issubclass(kind, extend.Model)
 ]
+SHIPPED.remove("UMBridgeModel")  # which is checked beside its server, in test_umbridge.py
 
 
 @pytest.mark.parametrize("name", SHIPPED)
-def test_check_model_passes_on_every_shipped_model(comm, name):
-    check = extend.check_model(*shipped_model(comm, name))
+def test_check_model_passes_on_every_shipped_model(comm, name, folder):
+    check = extend.check_model(*shipped_model(comm, name, folder))
     assert check.gradient_order == pytest.approx(2, abs=0.3)
 
 
