@@ -89,7 +89,7 @@ class NewtonSystem:
         needed = max(forcing, min(0.1, min(floor, energy_floor) / (size or 1.0)))
         limit = _products_for_a_jacobian(here)
         result = iterate(self.preconditioner, self._solve_error(needed), int(min(limit, MAX_CG_ITERATIONS)))
-        if result.iterations >= limit:
+        if result.iterations >= limit and result.residual_norm > min(floor, energy_floor):
             factor = np.sqrt(self.tempering) * gauss_newton_factor(here, "search", 0.1)
             exact = Preconditioner.of(factor, prior.mass)
             again = iterate(exact, self._solve_error(needed, exact.largest), MAX_CG_ITERATIONS)
