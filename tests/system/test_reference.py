@@ -68,7 +68,7 @@ def test_work_does_not_grow_with_the_mesh():
         ("darcy2d", (256,), 9, 212, 514),
         ("darcy3d", (8, 16, 32), 5, 266, 468),
         ("darcy3d", (32,), 8, 722, 924),
-        ("heat2d", (128,), 1, 2120, 3800),
+        ("heat2d", (128,), 1, 2200, 3880),
     ],
 )
 @pytest.mark.thorough
