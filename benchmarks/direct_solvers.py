@@ -22,9 +22,10 @@ args = parser.parse_args()
 
 
 def job(package: str | None, name: str, sizes: list[int]) -> dict[str, Any]:
-    """Run the job with this package of PETSc's, or with the library's own choice."""
+    """Run the job with this package of PETSc's, or with the library's own factors."""
     options = [f"-{part}_pc_factor_mat_solver_type {package}" for part in ("pde", "prior") if package]
-    return run_job(["env", f"PETSC_OPTIONS={' '.join(options)}", sys.executable], "our_job.py", name, *sizes)
+    python = ["env", f"PETSC_OPTIONS={' '.join(options)}", sys.executable]
+    return run_job(python, "our_job.py", name, *sizes, "--solver", "direct")
 
 
 def seconds(result: dict[str, Any]) -> float:

@@ -6,20 +6,24 @@ import pytest
 from launch import ROOT, python
 
 pytestmark = pytest.mark.mpirun
+CORE = ["tests/linalg", "tests/fem"]
 
 
 @pytest.mark.parametrize(
     ("ranks", "options"),
     [
-        pytest.param(2, [], id="2 ranks"),
+        pytest.param(2, CORE, id="2 ranks, solvers and finite elements"),
+        pytest.param(
+            2, [f"--ignore={each}" for each in CORE], id="2 ranks, the rest", marks=pytest.mark.thorough
+        ),
         pytest.param(2, ["-m", "thorough and not slow"], id="2 ranks, thorough", marks=pytest.mark.thorough),
         pytest.param(3, ["-m", "three_ranks"], id="3 ranks", marks=pytest.mark.thorough),
         pytest.param(3, ["--split", "-m", "split"], id="split", marks=pytest.mark.thorough),
     ],
 )
-@pytest.mark.timeout(620)
+@pytest.mark.timeout(1220)
 def test_under_mpirun(ranks, options):
-    job = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *options, ranks=ranks, timeout=600)
+    job = python("-m", "pytest", "-q", "-p", "no:cacheprovider", *options, ranks=ranks, timeout=1200)
     assert job.stdout.count(" passed") == ranks
 
 

@@ -101,6 +101,7 @@ class ExternalModel(DelegatedModel):
         self._read, self._size = read or read_numbers, None if size is None else whole_number("size", size, 1)
         self.folder, self.reused, self._retries = Path(folder).expanduser().resolve(), 0, False
         self._ends_with_line: set[str] = set()  # the output files that a good run has ended so
+        comm.barrier()  # one rank may just have written the template
         with collective_errors(comm):
             self._command = Command(
                 command,
