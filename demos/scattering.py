@@ -1,7 +1,7 @@
 """Infer the shape of a hidden cylinder from the microwaves that it scatters.
 
 Without --data, the cylinder is a kite-shaped conductor, and the data have 2 % of noise. With it, they are
-measurements of the Institut Fresnel (Belkebir and Saillard, Inverse Problems 17, 2001).
+measurements of the Institut Fresnel's first series (Belkebir and Saillard, Inverse Problems 17, 2001).
 """
 
 import argparse
@@ -50,6 +50,10 @@ def apple(t: np.ndarray) -> np.ndarray:
 
 if args.data:
     data = ib.read_fresnel(args.data, polarization=args.polarization)
+    if data.series != 1:
+        parser.error(
+            "this file is of the second series, whose targets are not one cylinder; use microwave_imaging.py"
+        )
     frequencies, sources, receivers, values = data.frequencies, data.sources, data.receivers, data.values
     is_metal = args.data.name.startswith(("rect", "uT")) if args.conductor is None else args.conductor
     physics = {"material": "conductor" if is_metal else 2.0, "polarization": data.polarization, "comm": comm}

@@ -68,6 +68,7 @@ from infdim_bayes.io.results.load import load
 from infdim_bayes.io.results.save import save
 from infdim_bayes.physics.scattering.antennas import FarField, LineAntennas, PlaneWaves
 from infdim_bayes.physics.scattering.fresnel import ScatteringData, read_fresnel
+from infdim_bayes.physics.scattering.medium.model import MediumScattering
 from infdim_bayes.physics.scattering.model import Scattering
 from infdim_bayes.physics.scattering.plot import plot_scattering
 from infdim_bayes.physics.scattering.shape import StarShape
@@ -123,6 +124,7 @@ __all__ = [
     "MapResult",
     "MaternPrior",
     "Medium",
+    "MediumScattering",
     "MomentTensor",
     "Objective",
     "Observations",

@@ -2,6 +2,7 @@
 
 import json
 
+import cylinders
 import mie
 import numpy as np
 import pytest
@@ -58,6 +59,38 @@ def test_the_field_is_calibrated_however_the_file_is_saved(tmp_path_factory, hea
 def test_damaged_files_are_refused(comm, written, change, message):
     with pytest.raises(ib.InputError, match=message):
         ib.read_fresnel(written(change(invented()[0]), "dielTM.exp"))
+
+
+@pytest.mark.parametrize(("series", "sources"), [(1, 36), (1, 18), (1, 8), (2, 36), (2, 18), (2, 8)])
+def test_the_series_and_the_sources_follow_from_the_file(tmp_path, series, sources):
+    target, path = [cylinders.Cylinder(0.03j, 0.015, 3)], tmp_path / "targetTM.exp"
+    lines = (
+        cylinders.write_fresnel(path, target, [2], series=series, sources=sources).read_text().splitlines()
+    )
+    *radii, receivers = cylinders.SERIES[series]
+    places = [
+        r * np.exp(2j * np.pi * np.arange(n) / n) for r, n in zip(radii, (sources, receivers), strict=True)
+    ]
+    exact = mie.scattered(K, 0.015, 0.03j, 3, "TM", *places)
+    for kept in (sources, 8, 2):  # a file of the first 8 of 18 sources is not one of 8
+        path.write_text(HEADER + "\n".join(lines[: len(lines) * kept // sources]))
+        data = ib.read_fresnel(path)
+        assert (data.series, data.values.shape) == (series, (1, sources, receivers))
+        is_measured = np.isfinite(data.values[0])
+        assert is_measured.sum() == kept * (49, 241)[series - 1]
+        assert_allclose(data.values[0, is_measured], exact[is_measured], rtol=1e-4)
+
+
+def test_the_measured_foam_and_plastic_have_the_known_residuals(public_data):
+    data = ib.read_fresnel(public_data / "fresnel" / "FoamDielExtTM.txt")
+    target = [
+        cylinders.Cylinder(0.0022 + 0.0016j, 0.04, 1.42),
+        cylinders.Cylinder(-0.0539 + 0.0013j, 0.0156, 3.18),
+    ]
+    assert_allclose(data.frequencies, 1e9 * np.arange(2, 11))
+    for frequency, values in zip(data.frequencies[::4], data.values[::4], strict=True):
+        exact = cylinders.scattered(K * frequency / 2e9, target, data.sources.places, data.receivers.places)
+        assert 0.06**2 < np.nansum(np.abs(values - exact) ** 2) / np.nansum(np.abs(values) ** 2) < 0.18**2
 
 
 def test_the_polarization_must_be_known(written):

@@ -156,6 +156,9 @@ def shipped_model(comm, name, folder):
         shape = ib.StarShape(0.02, modes=2)
         survey = [2e9], ib.PlaneWaves([0.0]), ib.LineAntennas.on_a_circle(0.5, [0.0, 2.0])
         return ib.Scattering(shape, *survey, material=2.0, degree=3, resolution=7, comm=comm), shape.prior()
+    if name == "MediumScattering":
+        survey = [1e8], ib.PlaneWaves([0.0]), ib.LineAntennas.on_a_circle(5, [0.0, 2.0])
+        return ib.MediumScattering(space, *survey), ib.Positive(prior)
     if name == "ElasticWaves":
         ground = mesh.create_rectangle(comm, [[0, -400], [800, 0]], [4, 2], mesh.CellType.quadrilateral)
         medium, shot = (

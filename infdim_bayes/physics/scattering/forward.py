@@ -35,6 +35,22 @@ GAIN_DERIVATIVES = np.array([1, 1j])
 """Those of a datum in its gain's log amplitude and phase, over the datum."""
 
 
+def spans_of(mask: NDArray[np.bool_]) -> dict[int, slice]:
+    """Return where the complex data of each frequency are, by its index, if it has any."""
+    ends = np.cumsum([0, *mask.sum(axis=(1, 2))])
+    return {index: slice(ends[index], ends[index + 1]) for index in np.flatnonzero(np.diff(ends)).tolist()}
+
+
+def dealt(spans: dict[int, slice], sizes: Sequence[int], hands: int, hand: int) -> dict[int, slice]:
+    """Return one hand's frequencies. From the largest down, each goes to the least loaded hand (the LPT rule)."""
+    loads, mine = np.zeros(hands), {}
+    for index in sorted(spans, key=lambda index: -sizes[index]):
+        if loads.argmin() == hand:
+            mine[index] = spans[index]
+        loads[loads.argmin()] += sizes[index]
+    return mine
+
+
 class ScatteringMap(Forward):
     """The map from these `parts` of the parameter to the data at which `mask` is true.
 
@@ -66,9 +82,7 @@ class ScatteringMap(Forward):
         self.is_inferred = np.concatenate(
             [np.full(each.size, name in parts) for name, each in defaults.items()]
         )
-        ends = np.cumsum([0, *mask.sum(axis=(1, 2))])
-        measured = np.flatnonzero(np.diff(ends)).tolist()
-        self.spans = {index: slice(ends[index], ends[index + 1]) for index in measured}
+        self.spans = spans_of(mask)
 
     def unpack(self, parameter: Block) -> tuple[Obstacle, Complex]:
         """Return the obstacle, and the complex gain of each frequency."""
@@ -93,17 +107,12 @@ class ScatteringMap(Forward):
         return Block(self.space, gradients[self.is_inferred], dual=True)
 
     def portion(self, groups: Groups) -> Self | None:
-        """Deal the frequencies, from the largest down, each to the group with the least work (the LPT rule)."""
         if len(self.spans) < groups.count:
             return None
-        sizes, loads = [each.mesh.size for each in self.frequencies], np.zeros(groups.count)
         mine = copy.copy(self)
-        mine.spans = {}
-        for index in sorted(self.spans, key=lambda index: -sizes[index]):
-            group = loads.argmin()
-            loads[group] += sizes[index]
-            if group == groups.index:
-                mine.spans[index] = self.spans[index]
+        mine.spans = dealt(
+            self.spans, [each.mesh.size for each in self.frequencies], groups.count, groups.index
+        )
         return mine
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:

@@ -1,7 +1,11 @@
-"""The microwave measurements of the Institut Fresnel: its first series (Belkebir and Saillard, 2001)."""
+"""The microwave measurements of the Institut Fresnel.
+
+The first series is that of Belkebir and Saillard (2001), and the second that of Geffrin, Sabouroux and Eyraud (2005).
+"""
 
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.constants import speed_of_light
@@ -13,10 +17,27 @@ from infdim_bayes.io.observations.text_table import read_text
 from infdim_bayes.physics.scattering.antennas import Complex, LineAntennas
 
 MAX_BYTES = 2**26
-SOURCES, RECEIVERS = 36, 72
-SOURCE_RADIUS, RECEIVER_RADIUS = 0.72, 0.76
-"""The antennas' distances from the axis in metres, as published with the data."""
 COLUMNS = ("source", "receiver", "frequency", "Re total", "Im total", "Re incident", "Im incident")
+SOURCE_COUNTS = (36, 18, 8)
+NEAREST_ANGLE = np.radians(59.5)
+"""No receiver is within 60 degrees of its source."""
+
+
+class Layout(NamedTuple):
+    """The antennas of a series, which are evenly spaced on two circles from the x axis on. Radii are in metres."""
+
+    series: int
+    source_radius: float
+    receiver_radius: float
+    receivers: int
+    sources: int
+
+
+LAYOUTS = [
+    Layout(*series, sources)
+    for series in ((1, 0.72, 0.76, 72), (2, 1.67, 1.67, 360))
+    for sources in SOURCE_COUNTS
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +50,7 @@ class ScatteringData:
         receivers: The antennas that read. For TE they are dipoles along their circle.
         values: A complex array of the shape (frequencies, sources, receivers), with NaN where nothing was measured.
         polarization: "TM" or "TE".
+        series: That of the Institut Fresnel: 1 or 2.
     """
 
     frequencies: Array
@@ -36,11 +58,13 @@ class ScatteringData:
     receivers: LineAntennas
     values: Complex
     polarization: str
+    series: int = 1
 
 
 def read_fresnel(path: FilePath, *, polarization: str | None = None) -> ScatteringData:
-    """Read and calibrate a file of the Institut Fresnel's first series. It does not communicate.
+    """Read and calibrate a file of the Institut Fresnel's first or second series. It does not communicate.
 
+    The series, and whether it has 8, 18 or 36 sources, follow from the numbers of the receivers of each source.
     For each source and frequency, the data are scaled so that the incident field at the opposite receiver is a line
     source's.
 
@@ -49,7 +73,7 @@ def read_fresnel(path: FilePath, *, polarization: str | None = None) -> Scatteri
         polarization: "TM" or "TE". By default, the one in the file's name.
 
     Returns:
-        The scattered fields, with the antennas and the frequencies that `Scattering` takes.
+        The scattered fields, with the antennas and the frequencies that `Scattering` and `MediumScattering` take.
 
     Raises:
         InputError: Naming the line, if the file is damaged or truncated; or if the polarization is not known.
@@ -63,21 +87,16 @@ def read_fresnel(path: FilePath, *, polarization: str | None = None) -> Scatteri
         gigahertz, frequency_indices = np.unique(table[:, 2], return_inverse=True)
         if gigahertz[0] <= 0 or gigahertz[-1] > 100 or len(gigahertz) > 1000:
             raise InputError("the frequencies must be in GHz, between 0 and 100, and at most 1000 in number")
-        for column, count in enumerate((SOURCES, RECEIVERS)):
-            if len(bad := np.flatnonzero(~np.isin(table[:, column], np.arange(count) + 1))):
-                raise InputError(
-                    f"line {lines[bad[0]]}: the first series numbers each {COLUMNS[column]} from 1 to {count}, "
-                    f"but this is {table[bad[0], column]:g}"
-                )
+        layout = _layout(table[:, :2], lines)
         places = (frequency_indices, *(table[:, :2].T.astype(int) - 1))
-        fields = np.full((2, len(gigahertz), SOURCES, RECEIVERS), np.nan, complex)
+        fields = np.full((2, len(gigahertz), layout.sources, layout.receivers), np.nan, complex)
         firsts = np.unique(np.ravel_multi_index(places, fields.shape[1:]), return_index=True)[1]
         if len(repeated := np.delete(lines, firsts)):
             raise InputError(
                 f"line {repeated[0]} repeats the source, receiver and frequency of an earlier one"
             )
         fields[:, *places] = (table[:, [3, 5]] - 1j * table[:, [4, 6]]).T  # the file has exp(+i omega t)
-        return _calibrated(1e9 * gigahertz, fields[0], fields[1], polarization)
+        return _calibrated(1e9 * gigahertz, fields[0], fields[1], polarization, layout)
 
 
 def _table(text: str) -> tuple[Array, np.ndarray]:
@@ -111,26 +130,63 @@ def _table(text: str) -> tuple[Array, np.ndarray]:
     return np.array(rows), np.array(lines)
 
 
-def _calibrated(frequencies: Array, total: Complex, incident: Complex, polarization: str) -> ScatteringData:
+def _layout(numbers: Array, lines: np.ndarray) -> Layout:
+    """Return the layout in which these numbers of a source and a receiver, one pair for each line, are at home.
+
+    A file does not state it. Its receivers stand on an arc opposite their source, which only the right one reproduces.
+    """
+
+    def strangers(layout: Layout) -> np.ndarray:
+        return (numbers % 1 != 0) | (numbers < 1) | (numbers > [layout.sources, layout.receivers])
+
+    def cosines(layout: Layout) -> Array:
+        return np.cos(2 * np.pi * (numbers - 1) @ [1 / layout.sources, -1 / layout.receivers])
+
+    possible = [each for each in LAYOUTS if not strangers(each).any()]
+    on_arcs = [each for each in possible if cosines(each).max() < np.cos(NEAREST_ANGLE)]
+    if LAYOUTS[0] in on_arcs:
+        return LAYOUTS[0]
+    if on_arcs:  # several, if the file has few of its sources
+        return min(on_arcs, key=lambda each: cosines(each).mean())
+    if LAYOUTS[0] in possible:
+        return LAYOUTS[0]
+    if complete := [each for each in possible if each.sources == len(np.unique(numbers[:, 0]))]:
+        return complete[0]
+    widest = next(each for each in LAYOUTS if each.series == 2)
+    row, column = np.argwhere(strangers(LAYOUTS[0] if possible else widest))[0]
+    raise InputError(
+        f"line {lines[row]} has {COLUMNS[column]} {numbers[row, column]:g}, and the file fits neither series. The "
+        "first numbers its receivers from 1 to 72 and the second from 1 to 360, round the whole circle. Both have up "
+        "to 36 sources, and no receiver within 60 degrees of its source"
+    )
+
+
+def _calibrated(
+    frequencies: Array, total: Complex, incident: Complex, polarization: str, layout: Layout
+) -> ScatteringData:
     """Return the total field less the incident one, scaled to the field of unit line sources."""
-    outward = [np.exp(2j * np.pi * np.arange(count) / count) for count in (SOURCES, RECEIVERS)]
+    outward = [np.exp(2j * np.pi * np.arange(count) / count) for count in (layout.sources, layout.receivers)]
     to_sources, to_receivers, tangents = (
         each.view(float).reshape(-1, 2) for each in (*outward, 1j * outward[1])
     )
-    sources = LineAntennas(SOURCE_RADIUS * to_sources)
+    sources = LineAntennas(layout.source_radius * to_sources)
     receivers = LineAntennas(
-        RECEIVER_RADIUS * to_receivers, directions=tangents if polarization == "TE" else None
+        layout.receiver_radius * to_receivers, directions=tangents if polarization == "TE" else None
     )
-    opposite = np.arange(SOURCES), (np.arange(SOURCES) * RECEIVERS // SOURCES + RECEIVERS // 2) % RECEIVERS
+    numbers = np.arange(layout.sources)
+    opposite = (
+        numbers,
+        (numbers * layout.receivers // layout.sources + layout.receivers // 2) % layout.receivers,
+    )
     measured = incident[:, *opposite]
     if len(bad := np.argwhere(~(np.abs(measured) > 0) & ~np.isnan(total).all(axis=2))):
         raise InputError(
             f"source {bad[0, 1] + 1} has no incident field at the opposite receiver at "
             f"{frequencies[bad[0, 0]] / 1e9:g} GHz, so it cannot be calibrated; is the file truncated?"
         )
-    modelled = np.array(
-        [receivers.read(sources, k)[opposite] for k in 2 * np.pi * frequencies / speed_of_light]
-    )
-    with np.errstate(invalid="ignore"):
+    with np.errstate(invalid="ignore"):  # a source may be at the place of another's receiver
+        modelled = np.array(
+            [receivers.read(sources, k)[opposite] for k in 2 * np.pi * frequencies / speed_of_light]
+        )
         values = (total - incident) * (modelled / measured)[..., None]
-    return ScatteringData(frequencies, sources, receivers, values, polarization)
+    return ScatteringData(frequencies, sources, receivers, values, polarization, layout.series)

@@ -41,7 +41,90 @@ from infdim_bayes.runtime.checks import finite_array, positive_number, require_s
 from infdim_bayes.runtime.collectives import require_same
 
 
-class Scattering(Model):
+class AntennaModel(Model):
+    """A model with a complex datum for each frequency, source and receiver.
+
+    Attributes:
+        frequencies: In hertz.
+        wavenumbers: Those of the waves in free space.
+        sources: The antennas that send.
+        receivers: The antennas that read.
+        mask: Which of the data the model gives, in the shape (frequencies, sources, receivers).
+    """
+
+    is_complex = True
+
+    def __init__(
+        self,
+        frequencies: ArrayLike,
+        sources: Antennas | Points | ArrayLike,
+        receivers: Antennas | Points | ArrayLike,
+        speed: float,
+        comm: MPI.Comm,
+    ) -> None:
+        self.counts = Counts()
+        self.frequencies = np.atleast_1d(finite_array("frequencies", frequencies))
+        if self.frequencies.ndim != 1 or not len(self.frequencies) or self.frequencies.min() <= 0:
+            raise InputError("frequencies must be a list of positive numbers")
+        if isinstance(sources, FarField) or isinstance(receivers, PlaneWaves):
+            raise InputError("PlaneWaves are sources and FarField are receivers, and they come in that order")
+        self.sources, self.receivers = as_antennas(sources), as_antennas(receivers)
+        self.wavenumbers = 2 * np.pi * self.frequencies / positive_number("speed", speed)
+        require_same(comm, "the frequencies", self.wavenumbers)
+        require_same(comm, "the antennas", np.concatenate([self.sources.places, self.receivers.places]))
+        self.mask = np.ones((len(self.frequencies), len(self.sources), len(self.receivers)), bool)
+        self.data_shape = self.mask.shape
+
+    def only(self, rows: ArrayLike) -> Self:
+        """Return the model of some of the data, as a flat list.
+
+        Its parameter stays the same. Frequencies without data are not solved.
+
+        Args:
+            rows: A mask of the shape (frequencies, sources, receivers), which is true for the data to keep.
+
+        Returns:
+            A model that shares its meshes and its counts with this one.
+
+        Raises:
+            InputError: If the mask has another shape, or keeps nothing.
+        """
+        mask = np.asarray(rows)
+        if mask.dtype != bool or mask.shape != self.mask.shape or not (mask & self.mask).any():
+            raise InputError(f"rows must be a mask of the shape {self.mask.shape}, with some true entries")
+        other = copy.copy(self)
+        other.mask, other.data_shape = mask & self.mask, (-1,)
+        return other
+
+    def labels(self) -> DataLabels:
+        """Return the source, the receiver and the frequency of each datum, whose two parts are rows by turns."""
+        frequencies, sources, receivers = np.argwhere(self.mask).T[..., None]
+        names = self.receivers.names
+        return DataLabels(
+            (len(sources), 2),
+            None if names is None else names[receivers],
+            source=sources,
+            receiver=receivers,
+            frequency=self.frequencies[frequencies],
+            part=["real", "imaginary"],
+        )
+
+    def incident(self) -> Complex:
+        """Compute what the receivers read without the obstacle.
+
+        Returns:
+            A complex array in the shape of `model(m)`.
+
+        Raises:
+            InputError: For `FarField` receivers.
+        """
+        if not isinstance(self.receivers, LineAntennas):
+            raise InputError("the incident field has no far-field pattern")
+        data = np.array([self.receivers.read(self.sources, wavenumber) for wavenumber in self.wavenumbers])
+        return data[self.mask].reshape(self.data_shape)
+
+
+class Scattering(AntennaModel):
     """The field that a cylinder scatters, for the time factor exp(-i omega t). It is Ez for TM, and Hz for TE.
 
     The Helmholtz equation is solved by a hybridisable discontinuous Galerkin method (Cockburn, Gopalakrishnan and
@@ -67,7 +150,7 @@ class Scattering(Model):
         InputError: If an argument is invalid, or the mesh would be too large, or has too few sectors for the ranks.
     """
 
-    is_complex = stacks_as_real = True
+    stacks_as_real = True
 
     def __init__(
         self,
@@ -84,17 +167,11 @@ class Scattering(Model):
         comm: MPI.Comm = MPI.COMM_WORLD,
     ) -> None:
         self.shape = shape
-        self.counts = Counts()
-        self.frequencies = np.atleast_1d(finite_array("frequencies", frequencies))
         if not isinstance(shape, StarShape):
             raise InputError(f"the shape must be a StarShape, not a {type(shape).__name__}")
-        if self.frequencies.ndim != 1 or not len(self.frequencies) or self.frequencies.min() <= 0:
-            raise InputError("frequencies must be a list of positive numbers")
         if str(polarization).upper() not in ("TM", "TE"):
             raise InputError(f"polarization must be 'TM' or 'TE', not {polarization!r}")
-        if isinstance(sources, FarField) or isinstance(receivers, PlaneWaves):
-            raise InputError("PlaneWaves are sources and FarField are receivers, and they come in that order")
-        self.sources, self.receivers = as_antennas(sources), as_antennas(receivers)
+        super().__init__(frequencies, sources, receivers, speed, comm)
         self.setting = Setting(
             shape,
             self.sources,
@@ -106,33 +183,7 @@ class Scattering(Model):
             comm,
             self.counts,
         )
-        self.wavenumbers = 2 * np.pi * self.frequencies / positive_number("speed", speed)
-        require_same(comm, "the frequencies", self.wavenumbers)
-        require_same(comm, "the antennas", np.concatenate([self.sources.places, self.receivers.places]))
         self._problems = [Frequency(self.setting, float(wavenumber)) for wavenumber in self.wavenumbers]
-        self.mask = np.ones((len(self._problems), len(self.sources), len(self.receivers)), bool)
-        self.data_shape = self.mask.shape
-
-    def only(self, rows: ArrayLike) -> Self:
-        """Return the model of some of the data, as a flat list.
-
-        Its parameter stays the same. Frequencies without data are not solved.
-
-        Args:
-            rows: A mask of the shape (frequencies, sources, receivers), which is true for the data to keep.
-
-        Returns:
-            A model that shares its meshes and its counts with this one.
-
-        Raises:
-            InputError: If the mask has another shape, or keeps nothing.
-        """
-        mask = np.asarray(rows)
-        if mask.dtype != bool or mask.shape != self.mask.shape or not (mask & self.mask).any():
-            raise InputError(f"rows must be a mask of the shape {self.mask.shape}, with some true entries")
-        other = copy.copy(self)
-        other.mask, other.data_shape = mask & self.mask, (-1,)
-        return other
 
     @property
     def unknowns(self) -> list[int]:
@@ -149,19 +200,6 @@ class Scattering(Model):
         require_spelling(unused, ["shape", "centre", "permittivity", "gain"], aliases)
         if "permittivity" in unused:
             raise InputError("a conductor has no permittivity; pass a typical one as the material")
-
-    def labels(self) -> DataLabels:
-        """Return the source, the receiver and the frequency of each datum, whose two parts are rows by turns."""
-        frequencies, sources, receivers = np.argwhere(self.mask).T[..., None]
-        names = self.receivers.names
-        return DataLabels(
-            (len(sources), 2),
-            None if names is None else names[receivers],
-            source=sources,
-            receiver=receivers,
-            frequency=self.frequencies[frequencies],
-            part=["real", "imaginary"],
-        )
 
     def bind(self, prior: Prior) -> Forward:
         forward = self._map(prior.space.parts)
@@ -197,20 +235,6 @@ class Scattering(Model):
         with shared_out(forward).at(block) as here:
             data = here.value.view(complex)
         return data.reshape(self.data_shape)
-
-    def incident(self) -> Complex:
-        """Compute what the receivers read without the obstacle.
-
-        Returns:
-            A complex array in the shape of `model(m)`.
-
-        Raises:
-            InputError: For `FarField` receivers.
-        """
-        if not isinstance(self.receivers, LineAntennas):
-            raise InputError("the incident field has no far-field pattern")
-        data = np.array([self.receivers.read(self.sources, wavenumber) for wavenumber in self.wavenumbers])
-        return data[self.mask].reshape(self.data_shape)
 
     def field(
         self, parameter: ParameterLike, points: ArrayLike, *, frequency: int = 0, source: int = 0

@@ -1,0 +1,1 @@
+"""Scattering by a medium whose permittivity is a field."""
