@@ -74,6 +74,7 @@ nav:
       - arrays.md
       - simulators.md
       - scattering.md
+      - microwave-imaging.md
       - seismic.md
       - input-rules.md
       - demos.md

@@ -22,6 +22,17 @@ class Cylinder(NamedTuple):
     permittivity: complex
 
 
+def holders_of(cylinders: list[Cylinder]) -> list[int]:
+    """The number of the cylinder that holds each, and which must come before it; or -1 for the air."""
+    return [
+        max(
+            (j for j, other in enumerate(cylinders[:i]) if abs(each.centre - other.centre) < other.radius),
+            default=-1,
+        )
+        for i, each in enumerate(cylinders)
+    ]
+
+
 def _waves(
     kind: np.ufunc,
     k: complex,
@@ -43,14 +54,8 @@ def _waves(
 def scattered(
     k: float, cylinders: list[Cylinder], sources: np.ndarray, receivers: np.ndarray, polarization: str = "TM"
 ) -> np.ndarray:
-    """By line source and receiver, which are at complex places. A cylinder must come after the one that holds it."""
-    holders = [
-        max(
-            (j for j, other in enumerate(cylinders[:i]) if abs(each.centre - other.centre) < other.radius),
-            default=-1,
-        )
-        for i, each in enumerate(cylinders)
-    ]
+    """By line source and receiver, which are at complex places."""
+    holders = holders_of(cylinders)
     media = np.array([*(each.permittivity for each in cylinders), 1], complex)  # the last is the air
     wavenumbers, fluxes = k * np.sqrt(media), media ** (0 if polarization == "TM" else -1) / k
     most = int(1.5 * k * max(each.radius for each in cylinders)) + 25
