@@ -5,7 +5,8 @@ from pathlib import Path
 from infdim_bayes import extend as extend
 from infdim_bayes.core.distributions.array_priors import Gaussian, Independent
 from infdim_bayes.core.distributions.base import Draws
-from infdim_bayes.core.distributions.composite_priors import Bounded, JointPrior, LevelSet, Positive
+from infdim_bayes.core.distributions.composite_priors import Bounded, JointPrior, Positive
+from infdim_bayes.core.distributions.level_sets import LevelSet
 from infdim_bayes.core.likelihoods.censored import Censored
 from infdim_bayes.core.likelihoods.custom import CustomLikelihood
 from infdim_bayes.core.likelihoods.noise import (

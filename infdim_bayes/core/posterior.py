@@ -194,14 +194,16 @@ class Evaluation:
 
     def curvature(self, loads: Block, kind: Curvature) -> Block:
         """Apply K' H K to dual whitened vectors, where H is that kind of Hessian of w Phi."""
-        prior, weight, phi = self.posterior.prior, self.posterior.weight, self._phi
-        directions = prior.root(loads)
+        prior = self.posterior.prior
+        return prior.root_transpose(self.misfit_hessian(prior.root(loads), kind))
+
+    def misfit_hessian(self, directions: Block, kind: Curvature) -> Block:
+        """Apply that kind of Hessian of w Phi to changes of the Gaussian coordinate, and return dual vectors."""
+        weight, phi = self.posterior.weight, self._phi
         if kind == "full":
-            images = self._misfit.pullback.hessian(directions, lambda data: weight * phi.hessian(data))
-        else:
-            changes = self.linearization.jacobian(directions)
-            images = self.linearization.transpose(weight * self._gauss_newton_form(kind)(changes))
-        return prior.root_transpose(images)
+            return self._misfit.pullback.hessian(directions, lambda data: weight * phi.hessian(data))
+        changes = self.linearization.jacobian(directions)
+        return self.linearization.transpose(weight * self._gauss_newton_form(kind)(changes))
 
     def residual_curvature(self, loads: Block) -> Block:
         """Apply the part of the full `curvature` that Gauss-Newton lacks, which is all that can make it negative."""

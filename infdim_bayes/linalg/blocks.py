@@ -91,6 +91,15 @@ class Space(ABC):
         """Undo `split`. A part that is left out is zero."""
         return blocks[""]
 
+    @property
+    def factors(self) -> Mapping[str, "Space"]:
+        """The `parts`, each with the latent rows that an `ExtendedSpace` keeps beside it."""
+        return self.parts
+
+    def split_factors(self, block: "Block") -> dict[str, "Block"]:
+        """Return the rows of the `block` in each of the `factors`. `join` undoes this too."""
+        return self.split(block)
+
     def zeros(self, width: int = 1, *, dual: bool = False) -> "Block":
         """Return so many zero vectors."""
         return Block(self, np.zeros((self.local_size, width), order="F"), dual=dual)
@@ -139,6 +148,10 @@ class Block:
     def by_part(self) -> dict[str, "Block"]:
         """Return the rows in each of the parts of the space."""
         return self.space.split(self)
+
+    def by_factor(self) -> dict[str, "Block"]:
+        """Return the rows in each of the parts of the space, with the latent rows that belong to it."""
+        return self.space.split_factors(self)
 
     def expect(self, space: Space, *, dual: bool) -> Array:
         """Return the values, after checking the kind of vector."""

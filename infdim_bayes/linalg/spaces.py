@@ -1,4 +1,4 @@
-"""Spaces that need no mesh: arrays, and products of named parts."""
+"""Spaces that need no mesh: arrays, products of named parts, and spaces with latent rows."""
 
 from collections.abc import Iterable, Mapping
 from functools import cached_property, singledispatch
@@ -92,7 +92,8 @@ class ProductSpace(Space):
             )
         if any(part.has_parts for part in parts.values()):
             raise InputError("a part cannot have parts of its own")
-        self._parts = dict(parts)
+        self._factors = dict(parts)
+        self._parts = {name: part.parts[""] for name, part in parts.items()}
         comm = widest(part.comm for part in parts.values())
         self.groups = common(part.groups for part in parts.values())
         self.rows: dict[str, slice] = {}
@@ -105,18 +106,22 @@ class ProductSpace(Space):
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
-            isinstance(other, ProductSpace) and list(self.parts.items()) == list(other.parts.items())
+            isinstance(other, ProductSpace) and list(self.factors.items()) == list(other.factors.items())
         )
 
     def __hash__(self) -> int:
-        return hash(tuple(self.parts.items()))
+        return hash(tuple(self.factors.items()))
 
     def __repr__(self) -> str:
-        return f"the parts {self.parts}"
+        return f"the parts {self.factors}"
 
     @property
     def parts(self) -> Mapping[str, Space]:
         return self._parts
+
+    @property
+    def factors(self) -> Mapping[str, Space]:
+        return self._factors
 
     @cached_property
     def labels(self) -> Labels:  # type: ignore[override]
@@ -124,15 +129,18 @@ class ProductSpace(Space):
             [
                 scramble(scramble(part.labels) + np.uint64(index))[: rows.stop - rows.start]
                 for index, (part, rows) in enumerate(
-                    zip(self.parts.values(), self.rows.values(), strict=True)
+                    zip(self.factors.values(), self.rows.values(), strict=True)
                 )
             ]
         )
 
     def split(self, block: Block) -> dict[str, Block]:
+        return {name: factor.by_part()[""] for name, factor in self.split_factors(block).items()}
+
+    def split_factors(self, block: Block) -> dict[str, Block]:
         values = block.expect(self, dual=block.dual)
         blocks = {}
-        for name, part in self.parts.items():
+        for name, part in self.factors.items():
             rows = values[self.rows[name]]
             is_copied = part.comm.size < self.comm.size
             blocks[name] = Block(part, self.comm.bcast(rows) if is_copied else rows, dual=block.dual)
@@ -143,7 +151,8 @@ class ProductSpace(Space):
         whole = self.zeros(first.width, dual=first.dual)
         for name, block in blocks.items():
             if (rows := self.rows[name]).stop > rows.start:
-                whole.array[rows] = block.expect(self.parts[name], dual=first.dual)
+                factor = self.factors[name]
+                whole.array[rows] = factor.join({"": block}).expect(factor, dual=first.dual)
         return whole
 
     def wrap(self, column: Array, name: str) -> dict[str, Any]:
@@ -161,5 +170,111 @@ class ProductSpace(Space):
     def transfer_from(self, other: Space) -> Operator:
         if not other.has_parts or other.parts.keys() != self.parts.keys():
             return super().transfer_from(other)
-        maps = {name: part.transfer_from(other.parts[name]) for name, part in self.parts.items()}
-        return lambda block: self.join({name: maps[name](part) for name, part in other.split(block).items()})
+        maps = {name: transfer_between(other.factors[name], part) for name, part in self.factors.items()}
+        return lambda block: self.join({name: maps[name](part) for name, part in block.by_factor().items()})
+
+
+class ExtendedSpace(Space):
+    """The space of a parameter that is a function of other unknowns, whose *latent* rows follow its own.
+
+    Users and models see only the parameter's own rows, which are its one part. Algorithms and files keep all rows,
+    so a draw still knows the unknowns that made it. A value that a user gives has zeros in the latent rows.
+
+    Args:
+        shown: The space of the parameter.
+        latent: Those of the other unknowns, by their names.
+
+    Attributes:
+        product: The same rows as a product of parts, in which the parameter's name is empty.
+    """
+
+    def __init__(self, shown: Space, latent: Mapping[str, Space]) -> None:
+        self.shown, self.latent = shown, dict(latent)
+        self.product = product = ProductSpace({"": shown, **latent})
+        super().__init__(product.comm, product.local_size, product.size)
+        self.groups, self.is_field = product.groups, shown.is_field
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ExtendedSpace) and self.product == other.product
+
+    def __hash__(self) -> int:
+        return hash(self.product)
+
+    def __repr__(self) -> str:
+        return f"{self.shown}, made from the {' and the '.join(self.latent)}"
+
+    @property
+    def labels(self) -> Labels:
+        return self.product.labels
+
+    @property
+    def parts(self) -> Mapping[str, Space]:
+        return {"": self.shown}
+
+    @property
+    def factors(self) -> Mapping[str, Space]:
+        return {"": self}
+
+    def split(self, block: Block) -> dict[str, Block]:
+        rows = block.expect(self, dual=block.dual)[self.product.rows[""]]
+        return {"": Block(self.shown, rows, dual=block.dual)}
+
+    def split_factors(self, block: Block) -> dict[str, Block]:
+        return {"": block}
+
+    def latent_blocks(self, block: Block) -> dict[str, Block]:
+        """Return the latent rows of a block, by their names. Collective."""
+        blocks = Block(self.product, block.expect(self, dual=block.dual), dual=block.dual).by_part()
+        return {name: blocks[name] for name in self.latent}
+
+    def join(self, blocks: Mapping[str, Block]) -> Block:
+        """Undo `split` and `latent_blocks`. Rows that are left out are zero."""
+        if "" in blocks and blocks[""].space == self:
+            return blocks[""]
+        whole = self.product.join(blocks)
+        return Block(self, whole.array, dual=whole.dual)
+
+    def wrap(self, column: Array, name: str) -> Any:
+        return self.shown.wrap(column[self.product.rows[""]], name)
+
+    def unwrap(self, value: Any, name: str) -> Block:
+        return self.join({"": self.shown.unwrap(value, name)})
+
+    def transfer_from(self, other: Space) -> Operator:
+        """Return the map that carries the parameter, and the latent rows too if `other` has the same ones."""
+        if other.has_parts:
+            return super().transfer_from(other)
+        carry = self.shown.transfer_from(other.parts[""])
+        if not (isinstance(other, ExtendedSpace) and other._layout == self._layout):
+            return lambda block: self.join({"": carry(block.by_part()[""])})
+        maps = {
+            name: carry if space == self.shown else space.transfer_from(other.latent[name])
+            for name, space in self.latent.items()
+        }
+        return lambda block: self.join(
+            {"": carry(block.by_part()[""])}
+            | {name: maps[name](rows) for name, rows in other.latent_blocks(block).items()}
+        )
+
+    @property
+    def _layout(self) -> dict[str, bool]:
+        return {name: space == self.shown for name, space in self.latent.items()}
+
+
+def transfer_between(source: Space, target: Space) -> Operator:
+    """Return the map of `transfer_from`, which here drops latent rows that the target has no place for."""
+    if isinstance(source, ExtendedSpace) and not isinstance(target, ExtendedSpace):
+        carry = target.transfer_from(source.shown)
+        return lambda block: carry(block.by_part()[""])
+    return target.transfer_from(source)
+
+
+def has_latent_rows(space: Space) -> bool:
+    """Return whether any part of the space is an `ExtendedSpace`."""
+    return any(isinstance(factor, ExtendedSpace) for factor in space.factors.values())
+
+
+def shown_rows(space: Space) -> np.ndarray:
+    """Return whether each owned row is one of the parameter's own, and not a latent one."""
+    ones = {name: Block(part, np.ones(part.local_size)) for name, part in space.parts.items()}
+    return space.join(ones).array[:, 0] > 0

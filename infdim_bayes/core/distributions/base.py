@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from infdim_bayes.errors import InputError
 from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.linalg.random import Key
+from infdim_bayes.linalg.spaces import has_latent_rows, shown_rows
 from infdim_bayes.runtime.checks import Array, require_probability, whole_number
 from infdim_bayes.runtime.stored_names import stored_as
 
@@ -58,7 +59,10 @@ class Draws(Sequence[Any]):
     @property
     def array(self) -> Array:
         """This rank's owned values, with one row for each draw."""
-        return self.block.array.T
+        space = self.block.space
+        if not has_latent_rows(space):
+            return self.block.array.T
+        return self.block.array[shown_rows(space)].T
 
     def __len__(self) -> int:
         return self.block.width
@@ -66,7 +70,7 @@ class Draws(Sequence[Any]):
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):
             return Draws(self.block[index], self._name, None if self.weights is None else self.weights[index])
-        return self.block.space.wrap(self.array[index], self._name)
+        return self.block.space.wrap(self.block.array[:, index], self._name)
 
     def __repr__(self) -> str:
         return f"Draws({len(self)} in {self.block.space})"
@@ -217,6 +221,6 @@ def quantile_of(draws: Draws, weights: Array, probability: float) -> Array:
     """Return this rank's rows of the weighted pointwise quantile of the draws."""
     if not len(draws):
         raise InputError("a quantile needs draws, and none were kept")
-    if not draws.array.size:
+    if not draws.block.array.size:
         return np.empty(0)
-    return np.quantile(draws.array, probability, axis=0, weights=weights, method="inverted_cdf")
+    return np.quantile(draws.block.array.T, probability, axis=0, weights=weights, method="inverted_cdf")

@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-import numpy as np
 import scipy.sparse
-from numpy.typing import ArrayLike
 
 from infdim_bayes.core.distributions.base import ParameterLike
 from infdim_bayes.core.distributions.prior import Prior
@@ -12,14 +10,13 @@ from infdim_bayes.core.distributions.transforms import (
     Exponential,
     Logistic,
     Piecewise,
-    Steps,
     Transform,
 )
 from infdim_bayes.errors import InputError, RangeError
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.linalg.spaces import ProductSpace
-from infdim_bayes.runtime.checks import Array, finite_array, positive_number
+from infdim_bayes.runtime.checks import Array, finite_array
 from infdim_bayes.runtime.collectives import all_ranks
 
 
@@ -70,7 +67,7 @@ class TransformedPrior(Prior):
         return self.base
 
 
-def _plain(prior: object) -> Prior:
+def require_plain(prior: object) -> Prior:
     """Return the prior, after checking that it is a Gaussian without a transform."""
     if not isinstance(prior, Prior) or prior.transform is not None:
         raise InputError(
@@ -90,7 +87,7 @@ class Positive(TransformedPrior):
     def __init__(self, prior: Prior, lower: float = 0.0) -> None:
         if (least := finite_array("lower", lower)).ndim:
             raise InputError("lower must be one number")
-        super().__init__(_plain(prior), Exponential(float(least)))
+        super().__init__(require_plain(prior), Exponential(float(least)))
         self.arguments = {"prior": prior} | ({"lower": lower} if lower else {})
 
 
@@ -107,46 +104,12 @@ class Bounded(TransformedPrior):
     """
 
     def __init__(self, prior: Prior, lower: ParameterLike, upper: ParameterLike) -> None:
-        space = _plain(prior).space
+        space = require_plain(prior).space
         low, high = space.unwrap(lower, "lower").array, space.unwrap(upper, "upper").array
         if not all_ranks(space.comm, (low < high).all()):
             raise RangeError("lower must be below upper everywhere")
         super().__init__(prior, Logistic(low, high))
         self.arguments = {"prior": prior, "lower": lower, "upper": upper}
-
-
-class LevelSet(TransformedPrior):
-    """A prior for materials with sharp interfaces, which lie where a Gaussian field x passes its `thresholds`.
-
-    This is the Bayesian level-set method of Iglesias, Lu and Stuart (2016), with smoothed steps.
-
-    Args:
-        prior: The prior of x, which has no transform of its own.
-        values: The value in each material, rising.
-        thresholds: One fewer than the values, rising.
-        width: The change of x over which an interface is smoothed, so that the misfit has a gradient.
-
-    Raises:
-        InputError: If the values or the thresholds do not rise, or their numbers do not fit.
-    """
-
-    def __init__(
-        self, prior: Prior, values: ArrayLike, *, thresholds: ArrayLike = 0.0, width: float = 0.1
-    ) -> None:
-        levels, cuts = finite_array("values", values), np.atleast_1d(finite_array("thresholds", thresholds))
-        if (
-            levels.ndim != 1
-            or cuts.shape != (len(levels) - 1,)
-            or any((np.diff(each) <= 0).any() for each in (levels, cuts))
-        ):
-            raise InputError(
-                "values and thresholds must both rise, and there must be one more value than thresholds"
-            )
-        super().__init__(_plain(prior), Steps(levels, cuts, positive_number("width", width)))
-        self.arguments = {"prior": prior, "values": levels, "thresholds": cuts, "width": width}
-
-    def has_coordinate_of(self, other: Prior) -> bool:
-        return isinstance(other, LevelSet) and self.base.has_coordinate_of(other.base)
 
 
 class JointPrior(Prior):
@@ -189,7 +152,7 @@ class JointPrior(Prior):
         return hash(tuple(self.parts.items()))
 
     def _each(self, method: Callable[[Prior, Block], Block], block: Block) -> Block:
-        blocks = self.space.split(block)
+        blocks = self.space.split_factors(block)
         return self.space.join({name: method(part, blocks[name]) for name, part in self.parts.items()})
 
     def mass(self, whitened: Block) -> Block:
@@ -203,6 +166,9 @@ class JointPrior(Prior):
 
     def whiten(self, shifts: Block) -> Block:
         return self._each(lambda part, block: part.whiten(block), shifts)
+
+    def whitened_start(self, parameter: Block) -> Block:
+        return self._each(lambda part, block: part.whitened_start(block), parameter)
 
     @property
     def support_dimension(self) -> int:
@@ -220,6 +186,9 @@ class JointPrior(Prior):
     def _joined(self, rows_of: Callable[[Prior], Array]) -> Array:
         blocks = {name: Block(part.space, rows_of(part)) for name, part in self.parts.items()}
         return self.space.join(blocks).array[:, 0]
+
+    def local_mean(self) -> Array:
+        return self._joined(lambda part: part.local_mean())
 
     def compute_variances(self) -> Array:
         return self._joined(lambda part: part.variances)

@@ -31,14 +31,20 @@ class GaussianMeasure(Distribution):
         self.space: Space = center.space
         self.center = center
         self.transform = transform
+        vars(self).pop("_moments", None)  # a copy that is set up anew has another transform
         self.mean = self.space.wrap(self.local_mean(), "mean")
 
     def local_mean(self) -> Array:
-        return self._moments()[0] if self.transform else self.center.array[:, 0]
+        return self._moments[0] if self.transform else self.center.array[:, 0]
 
+    @cached_property
     def _moments(self) -> tuple[Array, Array]:
-        moments = self.center.array[:, 0], self.variances
-        return self.transform.moments(*moments) if self.transform else moments
+        return self._marginal_transform().moments(self.center.array[:, 0], self.variances)
+
+    def _marginal_transform(self) -> Transform:
+        """Return the transform, having told it how the rows that it couples are correlated."""
+        assert self.transform is not None
+        return self.transform
 
     @abstractmethod
     def fluctuations(self, key: Key, numbers: range) -> Block:
@@ -65,11 +71,12 @@ class GaussianMeasure(Distribution):
         return result
 
     def local_variance(self) -> Array:
-        return self._moments()[1]
+        return self._moments[1] if self.transform else self.variances
 
     def local_quantile(self, probability: float) -> Array:
-        shifted = self.center + Block(self.space, ndtri(probability) * np.sqrt(self.variances))
-        return self.physical(shifted).array[:, 0]
+        if self.transform:
+            return self._marginal_transform().quantile(self.center.array[:, 0], self.variances, probability)
+        return self.center.array[:, 0] + ndtri(probability) * np.sqrt(self.variances)
 
     def sample(self, count: int, *, seed: int) -> Draws:
         """Draw from the distribution.

@@ -14,6 +14,7 @@ import numpy as np
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
 from infdim_bayes.core.distributions.marginals import marginal_variances
 from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.distributions.transforms import Transform
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.eigen import axes_beyond, shared_eigh
 from infdim_bayes.linalg.random import Key
@@ -22,6 +23,8 @@ from infdim_bayes.runtime.stored_names import stored_as
 
 NEGLIGIBLE = 0.005
 """A change of the precision by this fraction is worth 6e-6 nats, and is dropped."""
+CORRELATION_DRAWS = 128
+"""So many draws give the correlations between the unknowns that a transform mixes at one place, to within 0.09."""
 
 
 @stored_as("LowRank", "prior", "mean", "values", "vectors")
@@ -137,6 +140,10 @@ class Approximation(GaussianMeasure):
     def fluctuations(self, key: Key, numbers: range) -> Block:
         prior = self.gaussian.prior
         return prior.root(self.gaussian.power(prior.white_noise(key, numbers), -0.5))
+
+    def _marginal_transform(self) -> Transform:
+        numbers = range(CORRELATION_DRAWS)
+        return super()._marginal_transform().correlated_like(lambda: self.fluctuations(Key(0), numbers).array)
 
     def compute_variances(self) -> Array:
         variances, self.variance_error = marginal_variances(self.gaussian)

@@ -155,6 +155,10 @@ class Prior(GaussianMeasure):
         """Return whether a start from the other prior should keep its whitened coordinate, and not its field."""
         return self == other
 
+    def whitened_start(self, parameter: Block) -> Block:
+        """Return the whitened point from which a search starts, if it is told to start at this parameter."""
+        return self.whiten(self.coordinate(parameter, "start") - self.center)
+
     def cheap_noise(self, key: Key, numbers: range) -> Block:
         """Return noise with the covariance M. It need not be Gaussian, so long as its tails are no heavier."""
         return self.white_noise(key, numbers)
@@ -203,6 +207,30 @@ class Prior(GaussianMeasure):
         return self.root(self.white_noise(key, numbers))
 
 
+class Uncorrelated(Prior):
+    """Independent rows with a column of standard deviations, which may be zero."""
+
+    def __init__(self, center: Block, std: Array) -> None:
+        self._std = std
+        super().__init__(center)
+
+    def root(self, loads: Block) -> Block:
+        return Block(self.space, self._std * loads.expect(self.space, dual=True))
+
+    def root_transpose(self, gradients: Block) -> Block:
+        return self.root(gradients)
+
+    def whiten(self, shifts: Block) -> Block:
+        return shifts * np.divide(1.0, self._std, out=np.zeros_like(self._std), where=self._std > 0)
+
+    @property
+    def support_dimension(self) -> int:
+        return int(self.space.comm.allreduce(np.count_nonzero(self._std)))
+
+    def compute_variances(self) -> Array:
+        return self._std[:, 0] ** 2
+
+
 def _brief(value: object) -> str:
     """Return a short text for an argument of a prior."""
     if isinstance(value, np.ndarray) and not value.ndim:
@@ -211,6 +239,8 @@ def _brief(value: object) -> str:
         return f"{float(value):.6g}"
     if isinstance(value, Prior | str) or value is None:
         return repr(value)
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{name!r}: {_brief(each)}' for name, each in value.items())}}}"
     if isinstance(value, list | tuple | np.ndarray):
         return f"[{', '.join([*map(_brief, value[:3]), *['...'] * (len(value) > 3)])}]"
     return "<field>"

@@ -1,4 +1,4 @@
-"""Increasing maps, applied to each unknown, from a Gaussian coordinate x to the parameter m."""
+"""Maps from a Gaussian coordinate x to the parameter m. Those here are increasing, and act on each unknown alone."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -14,8 +14,53 @@ NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(64)
 WEIGHTS /= WEIGHTS.sum()
 
 
+type RowOperator = Callable[[Array], Array]
+"""A linear map of arrays of owned rows by columns."""
+
+
+class Slopes(ABC):
+    """The derivatives of a transform at one point, or at one for each column of what they are applied to."""
+
+    @abstractmethod
+    def push(self, directions: Array) -> Array:
+        """Return the changes of m for these changes of x."""
+
+    @abstractmethod
+    def pull(self, duals: Array) -> Array:
+        """Apply the transpose of `push`."""
+
+    @abstractmethod
+    def hessian(self, weights: Array) -> RowOperator:
+        """Return the second derivative of `weights` . m in x."""
+
+
+class _EntrywiseSlopes(Slopes):
+    def __init__(self, first: Array, second: Array) -> None:
+        self._first, self._second = first, second
+
+    def push(self, directions: Array) -> Array:
+        return directions * self._first
+
+    def pull(self, duals: Array) -> Array:
+        return duals * self._first
+
+    def hessian(self, weights: Array) -> RowOperator:
+        diagonal = weights * self._second
+        return lambda directions: diagonal * directions
+
+
 class Transform(ABC):
-    """An increasing map from x to m. Its methods take arrays of owned rows by columns."""
+    """An increasing map from x to m. Its methods take arrays of owned rows by columns.
+
+    Attributes:
+        is_entrywise: False for a map that couples rows. It has `slopes` in the place of `derivatives`.
+        is_collective: Whether all ranks must call its methods, even those that own no rows.
+        relative_width: That of its narrowest step, in standard deviations of x. It is infinite if there are no steps.
+    """
+
+    is_entrywise = True
+    is_collective = False
+    relative_width = np.inf
 
     @abstractmethod
     def __call__(self, x: Array) -> Array: ...
@@ -27,6 +72,22 @@ class Transform(ABC):
     @abstractmethod
     def inverse(self, m: Array) -> Array:
         """Return x for given m. It is not finite where m is out of range."""
+
+    def slopes(self, x: Array) -> Slopes:
+        """Return the derivatives at x, as operators."""
+        return _EntrywiseSlopes(*self.derivatives(x))
+
+    def widened(self, relative_width: float) -> "Transform":
+        """Return this map with no step narrower than so many standard deviations of x."""
+        return self
+
+    def correlated_like(self, draws: Callable[[], Array]) -> "Transform":
+        """Return this map, for `moments` and `quantile` of an x whose rows are correlated as in these centred draws."""
+        return self
+
+    def quantile(self, means: Array, variances: Array, probability: float) -> Array:
+        """Return a quantile of each row of m, for Gaussian x."""
+        return self((means + ndtri(probability) * np.sqrt(variances))[:, None])[:, 0]
 
     def on_rows(self, pick: Callable[[Array], Array]) -> "Transform":
         """Return a field's transform for other rows, which `pick` takes from any array of this one's rows."""
@@ -82,11 +143,15 @@ class Steps(Transform):
 
     A step is (1 + t / sqrt(1 + t^2)) / 2. Its tails fall slowly, so a misfit pulls on x far from an interface too.
     Positive values may differ by orders of magnitude, so the steps are then in their logarithms.
+
+    Args:
+        std: The typical standard deviation of x.
     """
 
-    def __init__(self, values: Array, thresholds: Array, width: float) -> None:
-        self._values, self._thresholds, self._width, self._is_log = values, thresholds, width, values[0] > 0
-        self._levels = np.log(values) if self._is_log else values
+    def __init__(self, values: Array, thresholds: Array, width: float, std: float) -> None:
+        self._std, self.relative_width, self.field_rows = std, width / std, [slice(None)]
+        self._values, self._thresholds, self._width, self.is_log = values, thresholds, width, values[0] > 0
+        self._levels = np.log(values) if self.is_log else values
 
     def _sum(self, x: Array, term: Callable[[Array], Array]) -> Array:
         pairs = zip(np.diff(self._levels), self._thresholds, strict=True)
@@ -94,15 +159,34 @@ class Steps(Transform):
 
     def __call__(self, x: Array) -> Array:
         levels = self._levels[0] + self._sum(x, lambda t: 1 + t / np.hypot(1, t))
-        return (np.exp(levels) if self._is_log else levels).clip(*self._values[[0, -1]])
+        return (np.exp(levels) if self.is_log else levels).clip(*self._values[[0, -1]])
+
+    def _level_derivatives(self, x: Array) -> tuple[Array, Array]:
+        first = self._sum(x, lambda t: np.hypot(1, t) ** -3) / self._width
+        return first, self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5) / self._width**2
 
     def derivatives(self, x: Array) -> tuple[Array, Array]:
-        first = self._sum(x, lambda t: np.hypot(1, t) ** -3) / self._width
-        second = self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5) / self._width**2
-        if not self._is_log:
+        first, second = self._level_derivatives(x)
+        if not self.is_log:
             return first, second
         m = self(x)
         return m * first, m * (second + first**2)
+
+    def widened(self, relative_width: float) -> "Steps":
+        width = max(self._width, relative_width * self._std)
+        return Steps(self._values, self._thresholds, width, self._std)
+
+    def bends(self, x: Array, gradient: Array) -> Array:
+        """Return the part of a function's Hessian in x that is due to the steps, from its gradient in x.
+
+        It is diagonal, and has the form that `Mixing.bends` gives.
+        """
+        first, second = self._level_derivatives(x)
+        return (gradient * np.divide(second, first, out=np.zeros_like(first), where=first > 0))[:, :, None]
+
+    def shares(self, m: Array) -> Array:
+        """Return each material's share in these values, along a new first axis."""
+        return shares_between(np.log(m) if self.is_log else m, self._levels)
 
     def inverse(self, m: Array) -> Array:
         """Return x by bisection. A material's own value gives a place well within that material."""
@@ -124,6 +208,17 @@ class Steps(Transform):
             offsets = self(means[:, None] + stds[:, None] * nodes) - middle[:, None]
             sums += [offsets.sum(axis=1) / 1000, (offsets**2).sum(axis=1) / 1000]
         return middle + sums[0], np.maximum(sums[1] - sums[0] ** 2, 0.0)
+
+
+def shares_between(mixed: Array, levels: Array) -> Array:
+    """Return the shares, along a new first axis, with which the two nearest of some `levels` mix to given numbers.
+
+    A number beyond all levels is taken for the nearest. The levels may come in any order, and one of equal ones counts.
+    """
+    distinct, places = np.unique(levels, return_index=True)
+    shares = np.zeros((len(levels), *mixed.shape))
+    shares[places] = [np.interp(mixed, distinct, unit) for unit in np.eye(len(distinct))]
+    return shares
 
 
 class Quantiles(Transform):
@@ -190,13 +285,14 @@ class Piecewise(Transform):
     """A transform for each of some ranges of rows, and the identity elsewhere."""
 
     def __init__(self, pieces: Sequence[tuple[slice, Transform]]) -> None:
-        self._pieces = [(rows, transform) for rows, transform in pieces if rows.stop > rows.start]
+        self._all = list(pieces)
+        self._pieces = [(rows, each) for rows, each in pieces if rows.stop > rows.start or each.is_collective]
+        self.is_entrywise = all(each.is_entrywise for _, each in pieces)
+        self.is_collective = any(each.is_collective for _, each in pieces)
+        self.relative_width = min((each.relative_width for _, each in pieces), default=np.inf)
 
     def __call__(self, x: Array) -> Array:
-        m = x.copy()
-        for rows, transform in self._pieces:
-            m[rows] = transform(x[rows])
-        return m
+        return _by_rows([(rows, each.__call__) for rows, each in self._pieces], x.copy(), x)
 
     def derivatives(self, x: Array) -> tuple[Array, Array]:
         first, second = np.ones_like(x), np.zeros_like(x)
@@ -204,14 +300,53 @@ class Piecewise(Transform):
             first[rows], second[rows] = transform.derivatives(x[rows])
         return first, second
 
+    def slopes(self, x: Array) -> Slopes:
+        if self.is_entrywise:
+            return super().slopes(x)
+        return _PiecewiseSlopes([(rows, each.slopes(x[rows])) for rows, each in self._pieces])
+
     def inverse(self, m: Array) -> Array:
-        x = m.copy()
-        for rows, transform in self._pieces:
-            x[rows] = transform.inverse(m[rows])
-        return x
+        return _by_rows([(rows, each.inverse) for rows, each in self._pieces], m.copy(), m)
+
+    def widened(self, relative_width: float) -> "Piecewise":
+        return Piecewise([(rows, each.widened(relative_width)) for rows, each in self._all])
+
+    def correlated_like(self, draws: Callable[[], Array]) -> Transform:
+        if self.is_entrywise:
+            return self
+        whole = draws()
+        return Piecewise([(rows, each.correlated_like(whole[rows].copy)) for rows, each in self._pieces])
 
     def moments(self, means: Array, variances: Array) -> tuple[Array, Array]:
         means, variances = means.copy(), variances.copy()
         for rows, transform in self._pieces:
             means[rows], variances[rows] = transform.moments(means[rows], variances[rows])
         return means, variances
+
+    def quantile(self, means: Array, variances: Array, probability: float) -> Array:
+        quantiles = means + ndtri(probability) * np.sqrt(variances)
+        for rows, transform in self._pieces:
+            quantiles[rows] = transform.quantile(means[rows], variances[rows], probability)
+        return quantiles
+
+
+class _PiecewiseSlopes(Slopes):
+    def __init__(self, pieces: list[tuple[slice, Slopes]]) -> None:
+        self._pieces = pieces
+
+    def push(self, directions: Array) -> Array:
+        return _by_rows([(rows, each.push) for rows, each in self._pieces], directions.copy(), directions)
+
+    def pull(self, duals: Array) -> Array:
+        return _by_rows([(rows, each.pull) for rows, each in self._pieces], duals.copy(), duals)
+
+    def hessian(self, weights: Array) -> RowOperator:
+        maps = [(rows, each.hessian(weights[rows])) for rows, each in self._pieces]
+        return lambda directions: _by_rows(maps, np.zeros_like(directions), directions)
+
+
+def _by_rows(maps: Sequence[tuple[slice, RowOperator]], result: Array, values: Array) -> Array:
+    """Return the `result`, after putting in each range of its rows the image of those rows of the `values`."""
+    for rows, apply in maps:
+        result[rows] = apply(values[rows])
+    return result

@@ -15,11 +15,12 @@ from infdim_bayes.core.models.black_box.layout import gathered
 from infdim_bayes.core.models.black_box.lockstep import Outcome
 from infdim_bayes.core.models.black_box.workers import concurrently
 from infdim_bayes.core.models.matrices import Matrix, result_of
+from infdim_bayes.core.models.transformed import compose, stand_in
 from infdim_bayes.core.sensors import Sensors
 from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.linalg.blocks import Space
 from infdim_bayes.linalg.counts import Counts
-from infdim_bayes.linalg.spaces import space_of
+from infdim_bayes.linalg.spaces import has_latent_rows, space_of
 from infdim_bayes.runtime.checks import positive_number, whole_number
 
 type Values = Any
@@ -122,4 +123,6 @@ class CallableModel(Model):
     def bind(self, prior: Prior) -> Forward:
         if self.order == "coordinates" and any(part.is_field for part in prior.space.parts.values()):
             self.earlier_default = 'order="dolfinx"'
+        if has_latent_rows(prior.space):  # differences in the parameter take fewer runs than in all of those
+            return compose(BlackBox(self, stand_in(prior)), prior)
         return BlackBox(self, prior)

@@ -1,19 +1,23 @@
 """A model behind a prior's transform and its choice of parts."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 from mpi4py import MPI
 
 from infdim_bayes.core.distributions.base import ParameterLike
-from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.distributions.composite_priors import JointPrior
+from infdim_bayes.core.distributions.prior import Prior, Uncorrelated
+from infdim_bayes.core.distributions.transforms import RowOperator
 from infdim_bayes.core.models.base import (
     DataOperator,
     Forward,
     Linearization,
     Model,
     Pullback,
+    Solved,
     WrappedForward,
 )
 from infdim_bayes.core.models.differenced import with_hessian
@@ -92,6 +96,18 @@ def bound(model: Model, prior: Prior) -> Forward:
     return shared_out(with_hessian(model.bind(prior), prior))
 
 
+def stand_in(prior: Prior) -> Prior:
+    """Return a prior of the parameter itself, with no transform and no latent rows, that has this one's scales.
+
+    A model that is bound to it is a function of the parameter, which `compose` can put behind the prior.
+    """
+    means, variances = (
+        Block(prior.space, each).by_part() for each in (prior.local_mean(), prior.local_variance())
+    )
+    parts = {name: Uncorrelated(means[name], np.sqrt(variances[name].array)) for name in means}
+    return JointPrior(parts) if prior.space.has_parts else parts[""]
+
+
 def _require_match(needed: Space, given: Space, name: str = "parameter") -> None:
     if needed.has_parts:
         if not (given.has_parts and needed.parts.keys() <= given.parts.keys()):
@@ -100,7 +116,7 @@ def _require_match(needed: Space, given: Space, name: str = "parameter") -> None
             )
         for part, space in needed.parts.items():
             _require_match(space, given.parts[part], f"part {part!r}")
-    elif needed != given:
+    elif given.has_parts or needed != given.parts[""]:
         raise InputError(
             f"the model's {name} is on {needed} and its prior is on {given}; "
             "they must be alike, and fields must have the same mesh and the same element"
@@ -122,11 +138,21 @@ class _Composed(WrappedForward):
         return mine
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
-        physical = parameter.like(self.transform(parameter.array)) if self.transform else parameter
+        physical = self._physical(parameter)
         if not physical.is_finite():
             raise SolveError("the transformed parameter is not finite")
         inner = self.inner.at(self.select(physical), near.inner if isinstance(near, _ComposedPoint) else None)
         return _ComposedPoint(self, inner, parameter)
+
+    def at_each(self, parameters: Block, *, derivatives: bool = False) -> Iterator[Solved]:
+        if self.workers == 1 or not (physical := self._physical(parameters)).is_finite():
+            yield from super().at_each(parameters)
+            return
+        for column, inner in enumerate(self.inner.at_each(self.select(physical), derivatives=derivatives)):
+            yield inner if isinstance(inner, SolveError) else _ComposedPoint(self, inner, parameters[column])
+
+    def _physical(self, coordinates: Block) -> Block:
+        return coordinates.like(self.transform(coordinates.array)) if self.transform else coordinates
 
     def select(self, block: Block) -> Block:
         """Return the parts that the inner map takes."""
@@ -138,25 +164,24 @@ class _Composed(WrappedForward):
 
 
 def _move(block: Block, space: Space) -> Block:
-    if not (space.has_parts and block.space.has_parts) or block.space == space:
+    if block.space == space:
         return block
-    return space.join({name: part for name, part in block.space.split(block).items() if name in space.parts})
+    return space.join({name: part for name, part in block.by_part().items() if name in space.parts})
 
 
 class _ComposedPoint(Linearization):
     def __init__(self, outer: _Composed, inner: Linearization, parameter: Block) -> None:
         self.outer, self.inner, self.value = outer, inner, inner.value
-        self.first_derivative: Array | float
-        self.second_derivative: Array | float
-        self.first_derivative, self.second_derivative = (
-            outer.transform.derivatives(parameter.array) if outer.transform else (1.0, 0.0)
-        )
+        self.slopes = outer.transform.slopes(parameter.array) if outer.transform else None
 
     def push(self, directions: Block) -> Block:
-        return self.outer.select(directions * self.first_derivative)
+        return self.outer.select(
+            directions.like(self.slopes.push(directions.array)) if self.slopes else directions
+        )
 
     def pull(self, duals: Block) -> Block:
-        return self.outer.embed(duals) * self.first_derivative
+        whole = self.outer.embed(duals)
+        return whole.like(self.slopes.pull(whole.array)) if self.slopes else whole
 
     def jacobian(self, directions: Block) -> Array:
         return self.inner.jacobian(self.push(directions))
@@ -177,9 +202,17 @@ class _ComposedPoint(Linearization):
 class _ComposedPullback(Pullback):
     def __init__(self, point: _ComposedPoint, inner: Pullback) -> None:
         self._point, self._inner = point, inner
-        physical = point.outer.embed(inner.gradient)
-        self.gradient, self._diagonal = physical * point.first_derivative, physical * point.second_derivative
+        self.gradient = point.pull(inner.gradient)
+
+    @cached_property
+    def _transform_hessian(self) -> RowOperator:
+        point = self._point
+        return (
+            point.slopes.hessian(point.outer.embed(self._inner.gradient).array)
+            if point.slopes
+            else np.zeros_like
+        )
 
     def hessian(self, directions: Block, outer: DataOperator) -> Block:
         images = self._point.pull(self._inner.hessian(self._point.push(directions), outer))
-        return images + self._diagonal * directions.array
+        return images + images.like(self._transform_hessian(directions.array))

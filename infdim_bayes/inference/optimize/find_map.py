@@ -5,15 +5,24 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.posterior import Evaluation, Posterior, require_posterior
 from infdim_bayes.errors import ConvergenceError, InputError, SolveError
 from infdim_bayes.inference.optimize.directions import DIRECTIONS, Direction
+from infdim_bayes.inference.optimize.interfaces import InterfaceNewton, mixing_cost
 from infdim_bayes.inference.optimize.line_search import line_search
 from infdim_bayes.inference.optimize.map_result import Iterate, MapResult, map_of
+from infdim_bayes.inference.optimize.narrowing import (
+    COLD_WIDTH,
+    WARM_WIDTH,
+    Stage,
+    is_settled,
+    relative_width,
+)
 from infdim_bayes.inference.optimize.newton_system import NewtonSystem
 from infdim_bayes.inference.optimize.stationary import leave_plateau, step_off_saddle
 from infdim_bayes.inference.optimize.stopping import StoppingRule
-from infdim_bayes.inference.optimize.warm_start import warm_start
+from infdim_bayes.inference.optimize.warm_start import materials_of, warm_start
 from infdim_bayes.inference.restart.checkpoint import Checkpointer, Destination, State
 from infdim_bayes.inference.results import Start
 from infdim_bayes.linalg.blocks import Block
@@ -28,6 +37,8 @@ type Method = Literal["auto", "newton", "lbfgs"]
 REFINEMENT_CHANGE = 0.05
 """If a finer mesh changes the cost of a minimum by less than this fraction, it is taken to be a minimum still, and the
 search for a saddle is left out. The figure was chosen by judgement."""
+NEARLY_THERE = 1e-3
+"""From a start with a relative gradient below this, a level set's steps are not widened first."""
 
 
 def find_map(
@@ -43,7 +54,8 @@ def find_map(
 ) -> MapResult:
     """Find the maximum a posteriori (MAP) point, which minimises w Phi plus the prior's cost.
 
-    Like any local search, it finds one minimum of a cost that may have several.
+    Like any local search, it finds one minimum of a cost that may have several. Under a `LevelSet` it starts with wide
+    interfaces and narrows them, and keeps named materials from mixing.
 
     Args:
         posterior: The problem.
@@ -91,6 +103,8 @@ def search(
     if method not in list(DIRECTIONS):
         raise InputError(f"method must be 'auto', 'newton' or 'lbfgs', not {method!r}")
     kind = DIRECTIONS[method]
+    if method == "newton" and level_sets_in(posterior.prior):
+        kind = InterfaceNewton
     settings: dict[str, Any] = {"rtol": rtol, "method": method}
     if stop_after is not None:
         settings["stop_after"] = whole_number("stop_after", stop_after)
@@ -107,7 +121,7 @@ def search(
                 else _Search.resume(posterior, state, rtol, kind)
             )
         if state is not None:
-            checkpointer.confirm_iterate(run.here, state["history"][-1].misfit)
+            checkpointer.confirm_iterate(run.here, state["history"][-1].misfit + mixing_cost(run.here))
         reduction = run.rule.max_gradient / (run.rule.reference_gradient or 1.0)
         try:
             with solve_tolerance(min(1e-5 * reduction, 1e-9), may_reuse=True):
@@ -115,21 +129,23 @@ def search(
         except SolveError as error:
             run.here.close()
             checkpointer.save_if_due(run.state, is_last=True)
-            result = run.result(settings, converged=False)
+            result, last = run.conclude(settings, converged=False)
+            last.close()
             raise ConvergenceError(
                 f"the MAP point was not found: {error}. After {result.iterations} {kind.name} steps the cost is "
                 f"{result.cost:.6g} and the relative gradient is {result.relative_gradient:.2g}, against "
                 f"rtol={rtol:g}. This error's .result is the last iterate, which start= takes",
                 result,
             ) from error
-    return run.result(settings, converged=converged), run.here
+        with solve_tolerance(min(1e-5 * reduction, 1e-9), may_reuse=True):
+            return run.conclude(settings, converged=converged)
 
 
 class _Search:
     """One search. Until a step has had to be shortened, only one evaluation and its factorisation are open."""
 
-    def __init__(self, here: Evaluation, direction: Direction, history: list[Iterate]) -> None:
-        self.here, self.direction, self.history = here, direction, history
+    def __init__(self, here: Evaluation, direction: Direction, history: list[Iterate], stage: Stage) -> None:
+        self.here, self.direction, self.history, self.stage = here, direction, history, stage
         self.system, self.rule = direction.system, direction.system.rule
         self.rtol_met: float | None = None  # that of a search which has converged at this very point
         self.coarse_cost: float | None = (
@@ -141,17 +157,19 @@ class _Search:
         """Return a new search, which keeps all that an earlier result knows."""
         space, earlier = posterior.prior.space, map_of(start)
         guess, factor = (space.zeros(), space.zeros(0)) if start is None else warm_start(posterior, start)
+        is_cold = start is None or isinstance(start, Block)
         reference = None if start is None else _gradient_at_mean(posterior, earlier)
-        here = _evaluate_near(posterior, guess)
+        stage = Stage(posterior, COLD_WIDTH if is_cold else _warm_width(posterior, guess, earlier, reference))
+        here = _evaluate_near(stage.posterior, guess)
         rule = StoppingRule(rtol, here.gradient_norm if reference is None else reference)
         direction = kind(NewtonSystem(rule, Preconditioner.of(factor, posterior.prior.mass)), {})
-        if start is None or isinstance(start, Block):
+        if is_cold:
             direction.system.tempering = direction.first_tempering(here)
-        run = cls(here, direction, [])
+        run = cls(here, direction, [], stage)
         run._record()
         if earlier is not None and earlier.converged:
             run.rtol_met = earlier.settings["rtol"] if run._is_at(earlier) else None
-            run.coarse_cost = earlier.cost if _is_refinement(posterior, earlier) else None
+            run.coarse_cost = earlier.history[-1].cost if _is_refinement(posterior, earlier) else None
         return run
 
     @classmethod
@@ -159,7 +177,8 @@ class _Search:
         """Return the search whose `state` a checkpoint kept."""
         rule = StoppingRule(rtol, state["reference"], state.get("noise"))
         direction = kind(NewtonSystem(rule, state["preconditioner"], state["share"]), state)
-        run = cls(_evaluate(posterior, state["whitened"]), direction, state["history"])
+        stage = Stage(posterior, state.get("width", 0.0))
+        run = cls(_evaluate(stage.posterior, state["whitened"]), direction, state["history"], stage)
         run.rtol_met, run.coarse_cost = state.get("rtol_met"), state.get("minimum")
         return run
 
@@ -174,6 +193,7 @@ class _Search:
             "share": self.system.tempering,
             "minimum": self.coarse_cost,
             "rtol_met": self.rtol_met,
+            "width": self.stage.width,
         }
 
     def _is_at(self, earlier: MapResult) -> bool:
@@ -181,7 +201,7 @@ class _Search:
         here = self.here
         return (
             earlier.posterior.prior.space == here.posterior.prior.space
-            and abs(earlier.cost - here.cost) <= 1e-9 * (1 + abs(earlier.cost))
+            and abs(earlier.history[-1].cost - here.cost) <= 1e-9 * (1 + abs(earlier.cost))
             and here.gradient_norm <= max(self.rule.max_gradient, 2 * earlier.history[-1].gradient_norm)
         )
 
@@ -191,7 +211,15 @@ class _Search:
         """Take steps until the search ends, and return whether it converged."""
         self._show(report)
         converged = self.rtol_met is not None and self.rtol_met <= self.rule.rtol
-        while not converged:
+        while not self.stage.is_last:
+            if stop_after is not None and len(self.history) > stop_after:
+                break
+            if len(self.history) > max_iterations:
+                raise SolveError(f"max_iterations={max_iterations} was reached")
+            self._narrowing_step()
+            self._show(report)
+            checkpointer.save_if_due(self.state)
+        while self.stage.is_last and not converged:
             self.rtol_met, is_stationary = None, self._is_stationary()
             if stop_after is not None and len(self.history) > stop_after:
                 converged = is_stationary and self._lower_point() is None
@@ -207,6 +235,18 @@ class _Search:
             self.rtol_met = self.rtol_met or self.rule.rtol
         checkpointer.save_if_due(self.state, is_last=True)
         return converged
+
+    def _narrowing_step(self) -> None:
+        """Take one step with a level set's interfaces wider than its own, and narrow them once that gains little."""
+        tempering, before = self.system.tempering, self.here
+        with suppress(SolveError):
+            if self._step() and not is_settled(before, self.here, tempering):
+                return
+        self.stage = self.stage.next()
+        with self.here:
+            self.here = _evaluate(self.stage.posterior, self.here.whitened, self.here)
+        self.direction.forget_curvature()
+        self._record(1.0, 0, "narrowing")
 
     def _is_stationary(self) -> bool:
         """Return whether the Newton decrement is small, as far as can be told without a solve.
@@ -267,10 +307,9 @@ class _Search:
         return True
 
     def _record(self, length: float = 0.0, cg_iterations: int = 0, kind: str = "") -> None:
-        here = self.here
-        self.history.append(
-            Iterate(here.cost, here.misfit, here.prior_cost, here.gradient_norm, length, cg_iterations, kind)
-        )
+        here, mixing = self.here, mixing_cost(self.here)
+        costs = here.cost, here.misfit - mixing, here.prior_cost + mixing
+        self.history.append(Iterate(*costs, here.gradient_norm, length, cg_iterations, kind))
 
     def _show(self, report: Progress) -> None:
         here, relative = self.here, self.rule.relative_gradient(self.here)
@@ -279,15 +318,18 @@ class _Search:
             f"step {len(self.history) - 1}: cost {here.cost:.6g}, relative gradient {relative:.1e}",
         )
 
-    def result(self, settings: dict[str, Any], *, converged: bool) -> MapResult:
-        """Return the present iterate as a result."""
+    def conclude(self, settings: dict[str, Any], *, converged: bool) -> tuple[MapResult, Evaluation]:
+        """Return the present iterate as a result, and the evaluation of the user's own posterior there."""
         here = self.here
-        return MapResult(
+        if here.posterior is not self.stage.target:
+            with here:
+                here = self.stage.target.at(here.whitened, here)
+        result = MapResult(
             point=here.parameter.space.wrap(here.posterior.prior.physical(here.parameter).array[:, 0], "map"),
             cost=here.cost,
             misfit=here.misfit,
             prior_cost=here.prior_cost,
-            relative_gradient=self.rule.relative_gradient(here),
+            relative_gradient=self.rule.relative_gradient(self.here),
             converged=converged,
             history=tuple(self.history),
             prediction=here.prediction,
@@ -296,6 +338,7 @@ class _Search:
             reference_gradient=self.rule.reference_gradient,
             settings=settings,
         )
+        return result, here
 
 
 def _evaluate(posterior: Posterior, whitened: Block, near: Evaluation | None = None) -> Evaluation:
@@ -323,16 +366,38 @@ def _gradient_at_mean(posterior: Posterior, earlier: MapResult | None) -> float 
     if earlier is not None and (earlier.posterior is posterior or _is_refinement(posterior, earlier)):
         return earlier.reference_gradient
     try:
-        with posterior.at(posterior.prior.space.zeros()) as mean:
+        with Stage(posterior, COLD_WIDTH).posterior.at(posterior.prior.space.zeros()) as mean:
             return mean.gradient_norm
     except SolveError:
         return None  # a start may be what makes the model solvable
 
 
+def _warm_width(
+    posterior: Posterior, guess: Block, earlier: MapResult | None, reference: float | None
+) -> float:
+    """Return the relative width of a level set's steps with which a search from a user's start begins."""
+    if Stage(posterior, WARM_WIDTH).is_last:
+        return 0.0
+    if earlier is not None and earlier.converged and _has_same_data(posterior, earlier):
+        return min(relative_width(earlier.posterior), WARM_WIDTH)
+    with suppress(SolveError), Stage(posterior, 0.0).posterior.at(guess) as here:
+        if here.gradient_norm < NEARLY_THERE * (reference or 0.0):
+            return 0.0
+    return WARM_WIDTH
+
+
 def _is_refinement(posterior: Posterior, earlier: MapResult) -> bool:
     """Return whether the posterior has the earlier result's data, noise and weight, on a finer mesh."""
-    old = earlier.posterior
-    if old.prior.space.size >= posterior.prior.space.size or old.forward.size != posterior.forward.size:
+    old = earlier.posterior.prior
+    is_finer = old.space.size < posterior.prior.space.size and materials_of(old) == materials_of(
+        posterior.prior
+    )
+    return is_finer and _has_same_data(posterior, earlier)
+
+
+def _has_same_data(posterior: Posterior, earlier: MapResult) -> bool:
+    """Return whether the posterior has the earlier result's data, noise and weight."""
+    if earlier.posterior.forward.size != posterior.forward.size:
         return False
     with suppress(SolveError):
         misfit = posterior.weight * posterior.likelihood.misfit(earlier.prediction)

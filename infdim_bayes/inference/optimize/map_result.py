@@ -10,6 +10,7 @@ from infdim_bayes.inference.records import Record, Witness
 from infdim_bayes.inference.results import Result, WarmStart, sizes_of
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.solvers.tolerance import TIGHTEST, solve_tolerance
+from infdim_bayes.linalg.spaces import has_latent_rows
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.stored_names import from_stored, stored_as, to_stored
 
@@ -166,4 +167,6 @@ class MapResult(CentredOnMap):
         )
 
     def _point_as_block(self) -> Block:
+        if has_latent_rows(self.whitened.space):
+            return self.posterior.prior.physical(self.witness.point)
         return self.whitened.space.unwrap(self.point, "the MAP point")

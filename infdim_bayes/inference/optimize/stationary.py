@@ -107,8 +107,8 @@ def unseen_unknowns(here: Evaluation, fluctuations: Callable[[Key, range], Block
 def _without_gradient(here: Evaluation, fluctuations: Callable[[Key, range], Block]) -> Iterator[Unseen]:
     """Yield each field, and each entry of an array, in which the misfit's gradient vanishes."""
     space = here.parameter.space
-    draws = cache(lambda: fluctuations(Stream.UNSEEN_UNKNOWNS.key(), range(8)).by_part())
-    for name, gradient in here.misfit_gradient.by_part().items():
+    draws = cache(lambda: fluctuations(Stream.UNSEEN_UNKNOWNS.key(), range(8)).by_factor())
+    for name, gradient in here.misfit_gradient.by_factor().items():
         title = f"the part {name!r}" if name else "the parameter"
         if gradient.space.is_field:
             if all_ranks(space.comm, not gradient.array.any()):

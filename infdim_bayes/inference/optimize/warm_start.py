@@ -1,16 +1,19 @@
 """Warm starts: a first guess and a preconditioner from an earlier result."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from infdim_bayes.core.distributions.base import Distribution
+from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Posterior
-from infdim_bayes.errors import SolveError
+from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.inference.optimize.hessian_spectrum import misfit_spectrum
 from infdim_bayes.inference.results import Result, Start, WarmStart
 from infdim_bayes.linalg.blocks import Block, Operator
+from infdim_bayes.linalg.spaces import transfer_between
 from infdim_bayes.runtime.collectives import allreduce_sum
 
 MIN_EIGENVALUE = 0.1
@@ -43,7 +46,7 @@ def warm_start(posterior: Posterior, start: Start | Block) -> tuple[Block, Block
         return start, no_factor
     if not isinstance(start, Result):
         value = start.mean if isinstance(start, Distribution) else start
-        return _whiten(prior, prior.space.unwrap(value, "start")), no_factor
+        return prior.whitened_start(prior.space.unwrap(value, "start")), no_factor
     earlier = start.as_start()
     if earlier.posterior is None:
         return _without_earlier_prior(prior, earlier)
@@ -52,16 +55,20 @@ def warm_start(posterior: Posterior, start: Start | Block) -> tuple[Block, Block
 
 def _from_earlier_posterior(new: Posterior, old: Posterior, earlier: WarmStart) -> tuple[Block, Block]:
     prior, space = new.prior, new.prior.space
-    whitened = earlier.whitened
+    whitened, carry = earlier.whitened, transfer_between(old.prior.space, space)
+    has_same_materials = materials_of(prior) == materials_of(old.prior)
     if whitened is None:
-        whitened = _whiten(old.prior, earlier.parameter)
-    elif earlier.eigenvalues is None and MIN_REFINEMENT * old.prior.space.size <= space.size:
+        whitened = old.prior.whitened_start(earlier.parameter)
+    elif (
+        earlier.eigenvalues is None
+        and MIN_REFINEMENT * old.prior.space.size <= space.size
+        and has_same_materials
+    ):
         earlier = _with_spectrum(old, whitened, earlier)
-    carry = space.transfer_from(old.prior.space)
-    if old.prior.space == space and not prior.has_coordinate_of(old.prior):
+    if not has_same_materials or (old.prior.space == space and not prior.has_coordinate_of(old.prior)):
         # The two differ for an untransformed() start.
         own = old.prior if prior.transform else earlier.prior or old.prior
-        return _whiten(prior, carry(own.physical(own.center + own.shift(whitened)))), space.zeros(0)
+        return prior.whitened_start(carry(own.physical(own.center + own.shift(whitened)))), space.zeros(0)
     if earlier.eigenvalues is not None:
         earlier = replace(earlier, eigenvalues=earlier.eigenvalues * new.weight / old.weight)
     return carry(whitened), _hessian_factor(prior, earlier, carry)
@@ -69,15 +76,28 @@ def _from_earlier_posterior(new: Posterior, old: Posterior, earlier: WarmStart) 
 
 def _without_earlier_prior(prior: Prior, earlier: WarmStart) -> tuple[Block, Block]:
     """Use the earlier whitened vectors only if they stand for about the same field under this prior."""
-    carry = prior.space.transfer_from(earlier.parameter.space)
-    shift = prior.coordinate(carry(earlier.parameter), "start") - prior.center
+    carry = transfer_between(earlier.parameter.space, prior.space)
+    parameter = carry(earlier.parameter)
     if earlier.whitened is not None:
-        whitened = carry(earlier.whitened)
-        errors = (prior.shift(whitened) - shift).array
-        error, size = allreduce_sum(prior.space.comm, [np.sum(errors**2), np.sum(shift.array**2)])
-        if error <= MAX_SQUARED_MISMATCH * size:
-            return whitened, _hessian_factor(prior, earlier, carry)
-    return prior.whiten(shift), prior.space.zeros(0)
+        with suppress(InputError):  # a level set may start from values that it cannot take
+            whitened, shift = carry(earlier.whitened), prior.coordinate(parameter, "start") - prior.center
+            errors = (prior.shift(whitened) - shift).array
+            error, size = allreduce_sum(prior.space.comm, [np.sum(errors**2), np.sum(shift.array**2)])
+            if error <= MAX_SQUARED_MISMATCH * size:
+                return whitened, _hessian_factor(prior, earlier, carry)
+    return prior.whitened_start(parameter), prior.space.zeros(0)
+
+
+def materials_of(prior: Prior) -> dict[str, tuple[object, ...]]:
+    """Return what must agree in two priors, if the level fields of one are to mean the same in the other."""
+    return {
+        part: (
+            each.names[1:],
+            each.unknown,
+            [space.is_field for space in getattr(each.space, "latent", {}).values()],
+        )
+        for part, each in level_sets_in(prior).items()
+    }
 
 
 def _hessian_factor(prior: Prior, earlier: WarmStart, carry: Operator) -> Block:
@@ -86,10 +106,6 @@ def _hessian_factor(prior: Prior, earlier: WarmStart, carry: Operator) -> Block:
     if values is None or vectors is None or not (count := int(np.sum(values > MIN_EIGENVALUE))):
         return prior.space.zeros(0)
     return carry(vectors[:count] * np.sqrt(values[:count]))
-
-
-def _whiten(prior: Prior, parameter: Block) -> Block:
-    return prior.whiten(prior.coordinate(parameter, "start") - prior.center)
 
 
 def _with_spectrum(posterior: Posterior, whitened: Block, earlier: WarmStart) -> WarmStart:

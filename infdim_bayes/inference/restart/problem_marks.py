@@ -70,7 +70,7 @@ class Marks:
         with np.errstate(invalid="ignore"):
             stored = self.vectors["prior_marks"].array
             is_off = (stored != ours.array) & ~(np.abs(stored - ours.array) <= slack)
-        for name, part in ours.like(is_off.astype(float)).by_part().items():
+        for name, part in ours.like(is_off.astype(float)).by_factor().items():
             for kind, columns in (("covariance", [1]), ("mean", [0]), ("transform", [2, 3])):
                 if not all_ranks(prior.space.comm, not part.array[:, columns].any()):
                     return f"prior {kind}" + (f" of the part {name!r}" if name else "")

@@ -36,7 +36,7 @@ from infdim_bayes.io.presentation import by_part
 from infdim_bayes.io.results import datasets
 from infdim_bayes.io.results.format_1 import upgrade
 from infdim_bayes.linalg.blocks import Block, Space
-from infdim_bayes.linalg.spaces import ArraySpace
+from infdim_bayes.linalg.spaces import ArraySpace, ExtendedSpace
 from infdim_bayes.runtime.collectives import collective_errors, on_root, own_share
 from infdim_bayes.runtime.exchange.slabs import Slabs
 
@@ -65,12 +65,12 @@ def to_json(value: Any) -> str:
 def write(path: Path, comm: MPI.Comm, record: Record, about: dict[str, Any]) -> None:
     """Write a record, with the entries of `about` as the file's attributes. Collective."""
     outlines, tables = {}, {}
-    for index, (name, vectors) in enumerate(by_part(record.vectors).items()):
+    for group, about_group, vectors, own in _groups_of(record.vectors):
+        outlines[group] = about_group
         space = next(iter(vectors.values())).space
-        outlines[f"parts/{index}"] = {"name": name} | outline(space)
-        for key, rows in (_tables_of(space) | {key: block.array for key, block in vectors.items()}).items():
+        for key, rows in (own | {key: block.array for key, block in vectors.items()}).items():
             # The first ranks hold one copy of the space.
-            tables[f"parts/{index}/{key}"] = rows if comm.rank < space.comm.size else rows[:0]
+            tables[f"{group}/{key}"] = rows if comm.rank < space.comm.size else rows[:0]
     slabs = {name: Slabs(comm, len(rows)) for name, rows in tables.items()}
     sums = {
         name: comm.allreduce(datasets.checksum(rows, slabs[name].own.start)) for name, rows in tables.items()
@@ -87,7 +87,7 @@ def write(path: Path, comm: MPI.Comm, record: Record, about: dict[str, Any]) -> 
                 file.create_group(name).attrs["about"] = np.bytes_(to_json(value))
             offsets = {}
             for name, rows in tables.items():
-                shape = (slabs[name].total, rows.shape[1])[: 1 if name.split("/")[2] in ONE_AXIS else 2]
+                shape = (slabs[name].total, rows.shape[1])[: 1 if name.split("/")[-1] in ONE_AXIS else 2]
                 offsets[name] = datasets.reserve(file, name, shape, rows.dtype, sums[name])
         return offsets
 
@@ -98,6 +98,21 @@ def write(path: Path, comm: MPI.Comm, record: Record, about: dict[str, Any]) -> 
                 if not path.exists():
                     raise InputError("not all ranks see the folder; save on a shared file system")
                 datasets.write_slab(path, offsets[name], slabs[name].own.start, rows)
+
+
+def _groups_of(
+    vectors: dict[str, Block],
+) -> Iterator[tuple[str, dict[str, Any], dict[str, Block], dict[str, np.ndarray]]]:
+    """Yield the path, the outline, the vectors and the space's own tables of each part, and of its latent rows."""
+    for index, (name, shown) in enumerate(by_part(vectors).items()):
+        space = next(iter(shown.values())).space
+        yield f"parts/{index}", {"name": name} | outline(space), shown, _tables_of(space)
+        if isinstance(factor := next(iter(vectors.values())).space.factors[name], ExtendedSpace):
+            latent = {key: factor.latent_blocks(block.by_factor()[name]) for key, block in vectors.items()}
+            for number, (title, own) in enumerate(factor.latent.items()):
+                about = {"name": title} | ({} if own == space else outline(own))
+                blocks = {key: each[title] for key, each in latent.items()}
+                yield f"parts/{index}/latent/{number}", about, blocks, {"labels": own.labels[:, None]}
 
 
 def _tables_of(space: Space) -> dict[str, np.ndarray]:
@@ -180,6 +195,13 @@ def outline(space: Any) -> dict[str, Any]:
     } | ({"crs": text} if (text := stored_crs(space.mesh)) else {})
 
 
+def _latent_groups(part: Any) -> dict[str, tuple[dict[str, Any], Any]]:
+    """Return the outline and the group of each latent piece of a part. The outline is empty if it is the part's."""
+    groups = [part[f"latent/{index}"] for index in range(len(part.get("latent", ())))]
+    outlines = [json.loads(group.attrs["about"]) for group in groups]
+    return {about.pop("name"): (about, group) for about, group in zip(outlines, groups, strict=True)}
+
+
 class Reader:
     """An open result file of any format so far. Its methods are collective.
 
@@ -211,6 +233,7 @@ class Reader:
             outlines = [json.loads(group.attrs["about"]) for group in groups]
             self._groups = {each.pop("name"): group for each, group in zip(outlines, groups, strict=True)}
             self.outlines = dict(zip(self._groups, outlines, strict=True))
+            self._latent = {name: _latent_groups(group) for name, group in self._groups.items()}
             self.has_fields = any(name in group for group in groups for name in STATISTICS)
 
     def close(self) -> None:
@@ -243,7 +266,18 @@ class Reader:
         return found
 
     def space(self, name: str, comm: MPI.Comm) -> Space:
-        """Return the space of a part, on its stored mesh."""
+        """Return the space of a part, on its stored mesh, with its latent rows."""
+        return self.with_latent_rows(name, self._shown_space(name, comm))
+
+    def with_latent_rows(self, name: str, shown: Space) -> Space:
+        """Return a space that has a part's `outline`, extended by the latent rows that are stored with that part."""
+        latent = {
+            title: ArraySpace(tuple(about["shape"])) if about else shown
+            for title, (about, _) in self._latent[name].items()
+        }
+        return ExtendedSpace(shown, latent) if latent else shown
+
+    def _shown_space(self, name: str, comm: MPI.Comm) -> Space:
         about, group = self.outlines[name], self._groups[name]
         if "cell" not in about:
             return ArraySpace(tuple(about["shape"]))
@@ -268,10 +302,21 @@ class Reader:
         return FieldSpace(fem.functionspace(mesh, element))
 
     def vectors(self, name: str, space: Space) -> dict[str, Block]:
-        """Return the vectors of a part, in a space that has the part's `outline`."""
-        group, comm = self._groups[name], space.comm
+        """Return the vectors of a part, in a space that has the part's `outline` and its latent rows."""
+        if not isinstance(space, ExtendedSpace):
+            return self._vectors_in(self._groups[name], space)
+        pieces = {"": self._vectors_in(self._groups[name], space.shown)} | {
+            title: self._vectors_in(self._latent[name][title][1], own) for title, own in space.latent.items()
+        }
+        return {key: space.join({title: each[key] for title, each in pieces.items()}) for key in pieces[""]}
+
+    def _vectors_in(self, group: Any, space: Space) -> dict[str, Block]:
+        comm = space.comm
         with self._reading():
-            names, size = sorted(group.keys() - {"labels", "coordinates", "mesh"}), len(group["labels"])
+            names, size = (
+                sorted(group.keys() - {"labels", "coordinates", "mesh", "latent"}),
+                len(group["labels"]),
+            )
         own = Slabs(comm, space.local_size).own
         if (
             size != space.size

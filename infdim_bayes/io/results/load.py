@@ -29,7 +29,7 @@ from infdim_bayes.io.results.identity import (
     marks_in,
 )
 from infdim_bayes.linalg.blocks import Block, Space
-from infdim_bayes.linalg.spaces import ProductSpace
+from infdim_bayes.linalg.spaces import ProductSpace, transfer_between
 from infdim_bayes.runtime.collectives import collective_errors
 
 CARRIED = (*STATISTICS, "draws", "whitened", "eigenvectors")
@@ -108,13 +108,22 @@ def _load_for(reader: Reader, given: Posterior | Prior, transfer: bool) -> Resul
         for name, stored in reader.outlines.items()
         if not _is_same_space(stored, outline(space.parts[name]))
     ]
+    sources = {
+        name: reader.with_latent_rows(name, space.parts[name])
+        for name in reader.outlines
+        if name not in mismatched_parts
+    }
     cause = None
     if mismatched_parts:
         cause = _mesh_difference(reader, space, mismatched_parts[0])
+    elif any(source != space.factors[name] for name, source in sources.items()):
+        cause = "another prior, with other materials"
     elif "data" in reader.about["problem"] and not isinstance(given, Posterior):
         cause = "a posterior, and this is a prior"
     elif reader.about["kind"] != StoredFields.kind or reader.about["problem"]:
-        vectors = _joined(space, {name: reader.vectors(name, space.parts[name]) for name in reader.outlines})
+        vectors = _joined(
+            space, {name: reader.vectors(name, space.factors[name]) for name in reader.outlines}
+        )
         record = Record(reader.numbers, reader.arrays(), vectors)
         cause = _problem_difference(reader, record, given)
         if not cause and (reader.about["kind"] != StoredFields.kind or not reader.has_fields):
@@ -126,7 +135,7 @@ def _load_for(reader: Reader, given: Posterior | Prior, transfer: bool) -> Resul
             "posterior, to have them on their own mesh"
         )
     stored_spaces = {name: reader.space(name, space.parts[name].comm) for name in mismatched_parts}
-    return _stored_fields(reader, space, {**space.parts, **stored_spaces})
+    return _stored_fields(reader, space, sources | stored_spaces)
 
 
 def _learned_hint(reader: Reader) -> str:
@@ -200,13 +209,13 @@ def _joined(space: Space, parts: dict[str, dict[str, Block]]) -> dict[str, Block
 def _stored_fields(reader: Reader, space: Space, sources: dict[str, Space]) -> StoredFields:
     """Return the stored vectors, read in the `sources` and carried to the parts of `space`."""
     parts, about = {}, reader.about
-    for name, target in space.parts.items():
+    for name, target in space.factors.items():
         source = sources[name]
-        if source is not target:
-            if isinstance(source, FieldSpace) and isinstance(target, FieldSpace):
-                require_overlap(source.mesh, target.mesh, ("the stored mesh", "this one"), min_overlap=0.01)
+        if (old := source.parts[""]) is not (new := target.parts[""]):
+            if isinstance(old, FieldSpace) and isinstance(new, FieldSpace):
+                require_overlap(old.mesh, new.mesh, ("the stored mesh", "this one"), min_overlap=0.01)
             about = about | {"summary": about["summary"] | {"transferred": True}}
-        carry, vectors = target.transfer_from(source), reader.vectors(name, source)
+        carry, vectors = transfer_between(source, target), reader.vectors(name, source)
         parts[name] = {key: carry(vectors[key]) for key in CARRIED if key in vectors}
     whole = _joined(space, parts)
     # The "weights" of a choice of weight are those that were tried, and belong to no draws.

@@ -10,8 +10,9 @@ from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.models.base import Forward, Linearization, Model
 from infdim_bayes.core.models.black_box.layout import WholeVectors
 from infdim_bayes.core.models.grouped import shared_out
-from infdim_bayes.core.models.transformed import bound
+from infdim_bayes.core.models.transformed import bound, stand_in
 from infdim_bayes.errors import InputError
+from infdim_bayes.linalg.spaces import has_latent_rows
 from infdim_bayes.runtime.checks import Array
 
 
@@ -35,6 +36,8 @@ class ServedModel:
         prior = JointPrior(prior) if isinstance(prior, Mapping) else prior
         if not isinstance(model, Model) or not isinstance(prior, Prior | None):
             raise InputError("serve takes a model, and then a prior if the model needs one")
+        if prior is not None and has_latent_rows(prior.space):
+            prior = stand_in(prior)
         if prior is not None:
             self._forward = bound(model, prior)
         elif isinstance(model, Forward):

@@ -37,7 +37,7 @@ def feature_scales(prior: Prior) -> Array:
     Sensitivities that are white noise in these units favour the prior's leading modes, on any mesh.
     """
     space, variances = prior.space, prior.variances
-    volumes = Block(space, np.maximum(prior.volumes(), 0.0)).by_part()
+    volumes = Block(space, np.maximum(prior.volumes(), 0.0)).by_factor()
     shares = space.join(
         {
             name: part * (1 / allreduce_sum(part.space.comm, part.array.sum()))

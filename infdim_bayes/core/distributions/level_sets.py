@@ -1,0 +1,382 @@
+"""Priors for a few materials with sharp interfaces between them."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.optimize
+from numpy.typing import ArrayLike
+from scipy.special import log_ndtr, logsumexp, ndtri
+
+from infdim_bayes.core.distributions.composite_priors import JointPrior, TransformedPrior, require_plain
+from infdim_bayes.core.distributions.mixing import Mixing, Value, level_correlation
+from infdim_bayes.core.distributions.prior import Prior, Uncorrelated
+from infdim_bayes.core.distributions.transforms import NODES, WEIGHTS, Steps
+from infdim_bayes.errors import InputError, RangeError
+from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.linalg.cg import Preconditioner, conjugate_gradients
+from infdim_bayes.linalg.random import Key
+from infdim_bayes.linalg.spaces import ArraySpace, ExtendedSpace
+from infdim_bayes.runtime.checks import Array, finite_array, positive_number
+from infdim_bayes.runtime.collectives import allreduce_sum
+
+BACKGROUND_SHARE = 0.75
+"""The default prior probability of the first named material."""
+WIDTH_IN_CELLS = 1.5
+"""The default width is so many standard deviations, over the number of cells across a correlated patch."""
+START_PRECISION = 1000.0
+"""A start's level fields follow its image as if that were so many readings of unit noise for each correlated patch."""
+
+
+class LevelSet(TransformedPrior):
+    """A prior for materials with sharp interfaces, which lie on level sets of Gaussian fields.
+
+    This is the Bayesian level-set method of Iglesias, Lu and Stuart (2016), with smoothed steps. A search starts with
+    wide steps, and narrows them to the `width` by itself.
+
+    Named materials each have a field, and the largest wins, so each may touch any other. A list of values gives layers
+    instead, in that order, between `thresholds` of one field.
+
+    Args:
+        prior: That of a level field, with no transform of its own. For named materials it is that of each one's
+            excess over the background, so its mean says where they are more or less likely than their `shares`.
+        values: A dict from the materials' names to their values, with the background first. A value is a number,
+            or the prior of one number or of a field. Or a list of rising numbers.
+        shares: The prior probabilities of named materials. Those that are left out divide the rest equally. By
+            default the background has 0.75.
+        thresholds: For a list of values, one fewer than those, rising. The default is 0.
+        width: The change of a level field over which an interface is smoothed, so that the misfit has a gradient. For
+            named materials the default follows the mesh, and for a list it is 0.1.
+        separation: How hard a search keeps named materials from mixing, in nats for each correlated patch of the level
+            fields. It is no part of the prior, so it changes MAP points and not what samplers draw.
+
+    Attributes:
+        names: Those of the materials. Layers are called "0", "1" and so on.
+        unknown: The names of those whose value has a prior.
+        width: The one that was given, or the default.
+
+    Raises:
+        InputError: If there are fewer than two materials, a list's values or thresholds do not rise, or the shares
+            are not those of these materials.
+    """
+
+    transform: Steps | Mixing
+
+    def __init__(
+        self,
+        prior: Prior,
+        values: Mapping[str, float | Prior] | ArrayLike,
+        *,
+        shares: Mapping[str, float] | None = None,
+        thresholds: ArrayLike | None = None,
+        width: float | None = None,
+        separation: float = 30.0,
+    ) -> None:
+        if (cost := finite_array("separation", separation)).ndim or cost < 0:
+            raise InputError(f"separation must be a number from 0, not {separation!r}")
+        self.separation = float(cost)
+        self.field_prior, self.field_space = require_plain(prior), prior.space
+        self._std = _typical_std(prior)
+        given = None if width is None else positive_number("width", width)
+        if isinstance(values, Mapping):
+            if thresholds is not None:
+                raise InputError("named materials take shares; thresholds go with a list of rising values")
+            self.width = given or self._default_width()
+            self._set_up_named(_checked_values(values, prior), shares)
+        else:
+            if shares is not None:
+                raise InputError(
+                    "shares go with a dict of named materials; a list of values takes thresholds"
+                )
+            self.width = given or 0.1
+            self._set_up_layers(values, 0.0 if thresholds is None else thresholds)
+
+    def _set_up_layers(self, values: Any, thresholds: ArrayLike) -> None:
+        hint = "For values in any order, or unknown ones, give a dict of named materials"
+        if isinstance(values, list | tuple) and any(isinstance(value, Prior) for value in values):
+            raise InputError(f"a list of values must hold numbers. {hint}")
+        levels, cuts = finite_array("values", values), np.atleast_1d(finite_array("thresholds", thresholds))
+        if (
+            levels.ndim != 1
+            or cuts.shape != (len(levels) - 1,)
+            or any((np.diff(each) <= 0).any() for each in (levels, cuts))
+        ):
+            raise InputError(
+                f"values and thresholds must both rise, and there must be one more value than thresholds. {hint}"
+            )
+        self.names: tuple[str, ...] = tuple(map(str, range(len(levels))))
+        self.unknown: tuple[str, ...] = ()
+        super().__init__(self.field_prior, Steps(levels, cuts, self.width, self._std))
+        self.arguments = {
+            "prior": self.field_prior,
+            "values": levels,
+            "thresholds": cuts,
+            "width": self.width,
+        }
+
+    def _set_up_named(self, values: dict[str, Value], shares: Mapping[str, float] | None) -> None:
+        unknown = {name: value for name, value in values.items() if isinstance(value, Prior)}
+        self.names, self.unknown = tuple(values), tuple(unknown)
+        probabilities = _checked_shares(shares, self.names)
+        offsets = dict(zip(self.names[1:], _offsets(probabilities), strict=True))
+        base = _LatentPrior(self.field_prior, offsets, unknown)
+        super().__init__(base, Mixing(base.space, list(values.values()), self.width, self._std))
+        stated = dict(zip(self.names, probabilities, strict=True))
+        self.arguments = {"prior": self.field_prior, "values": values, "shares": stated, "width": self.width}
+
+    @cached_property
+    def patches(self) -> Array:
+        """The volume of each owned place, in units of the mean integral of the correlation function. Collective."""
+        volumes, variances = self.field_prior.volumes(), self.field_prior.variances
+        weights = np.divide(volumes, np.sqrt(variances), out=np.zeros_like(volumes), where=variances > 0)
+        spread = self.field_prior.norm(
+            self.field_prior.root_transpose(Block(self.field_space, weights, dual=True))
+        )
+        total = allreduce_sum(self.field_space.comm, volumes.sum())
+        return volumes / max(spread**2 / total, total / self.field_space.size)
+
+    def _default_width(self) -> float:
+        """Return a width at which the interfaces are about a cell wide."""
+        space = self.field_space
+        across = (space.size / allreduce_sum(space.comm, self.patches.sum())) ** (
+            1 / (space.nodal_dimension or 2)
+        )
+        return float(f"{self._std * np.clip(WIDTH_IN_CELLS / across, 0.01, 0.2):.2g}")
+
+    def has_coordinate_of(self, other: Prior) -> bool:
+        return (
+            isinstance(other, LevelSet)
+            and self.space == other.space
+            and self.field_prior.has_coordinate_of(other.field_prior)
+            and all(self.arguments.get(key) == other.arguments.get(key) for key in ["shares"])
+            and all(
+                self.arguments["values"][name] == other.arguments["values"][name] for name in self.unknown
+            )
+        )
+
+    def untransformed(self) -> Prior:
+        if isinstance(self.transform, Mixing):
+            raise InputError(
+                "a LevelSet of named materials is made of several Gaussian fields, and not of one"
+            )
+        return self.base
+
+    def material_shares(self, parameters: Block) -> Array:
+        """Return each material's share in the smoothed steps, by material, owned place and column. Collective.
+
+        Args:
+            parameters: Values of the parameter in this prior's space, such as draws.
+        """
+        if isinstance(steps := self.transform, Steps):
+            return steps.shares(parameters.array)
+        return steps.shares(steps.inputs(parameters.array)).values
+
+    def material_scores(self, parameters: Block) -> Array:
+        """Return numbers of which the largest is the material's, in the form of `material_shares`. Collective.
+
+        They are linear in the level fields, so they can be interpolated.
+        """
+        if isinstance(steps := self.transform, Mixing):
+            return steps.scores(steps.inputs(parameters.array))
+        excesses = steps.inverse(parameters.array) - self.arguments["thresholds"][:, None, None]
+        return np.cumsum([np.zeros_like(parameters.array), *excesses], axis=0)
+
+    def material_indices(self, parameters: Block) -> np.ndarray:
+        """Return the material's place in `names`, by owned place and column, for sharp interfaces. Collective."""
+        if isinstance(steps := self.transform, Steps):
+            return np.searchsorted(steps(self.arguments["thresholds"]), parameters.array)
+        return self.material_scores(parameters).argmax(axis=0)
+
+    def material_values(self, parameters: Block) -> list[Array]:
+        """Return each material's value in each column: as one row, or by owned place if it is a field. Collective."""
+        if isinstance(steps := self.transform, Steps):
+            values = list(self.arguments["values"][:, None, None])
+        else:
+            values = steps.all_values(steps.inputs(parameters.array)[steps.fields :])
+        return [np.broadcast_to(each, (len(each), parameters.width)) for each in values]
+
+    def whitened_start(self, parameter: Block) -> Block:
+        """Return smooth level fields that put the material with the nearest value at each place of an image.
+
+        A parameter that level fields of ordinary size give exactly gets those.
+        """
+        steps, image = self.transform, parameter.by_part()[""].array
+        if isinstance(steps, Mixing):
+            if steps.has_inputs(parameter.array):
+                return super().whitened_start(parameter)
+            shares = steps.shares_in(image)[0]
+            inputs = [*(self._std * (shares[1:] - shares[0])), *steps.typical_inputs()[steps.fields :]]
+            return self._smoothed(parameter.like(steps.joined(None, inputs)))
+        values, cuts = self.arguments["values"], self.arguments["thresholds"]
+        if (exact := parameter.like(steps.inverse(image))).is_finite():
+            whitened = self.whiten(exact - self.center)
+            if self.norm(whitened) ** 2 < self.space.size:  # which a draw has
+                return whitened
+        middles = np.array([cuts[0] - self._std, *(cuts[1:] + cuts[:-1]) / 2, cuts[-1] + self._std])
+        shares = steps.shares(image.clip(values[0], values[-1]))
+        return self._smoothed(parameter.like(np.tensordot(middles, shares, 1)))
+
+    def _smoothed(self, coordinates: Block) -> Block:
+        """Return the whitened point whose x is near these level fields, and leaves out their finest details."""
+        weights = np.zeros((self.space.local_size, 1))
+        for rows in self.transform.field_rows:
+            weights[rows, 0] = START_PRECISION / self._std**2 * self.patches
+
+        def pull(shifts: Block) -> Block:
+            return self.root_transpose(Block(self.space, weights * shifts.array, dual=True))
+
+        load = pull(coordinates - self.center)
+        plain = Preconditioner.of(self.space.zeros(0), self.mass)
+        return conjugate_gradients(
+            lambda z: z + pull(self.shift(z)), load, plain, goal=0.0, floor=1e-4 * self.norm(load), limit=100
+        ).solution
+
+
+def level_sets_in(prior: Prior | None) -> dict[str, LevelSet]:
+    """Return the level sets among a prior's parts, by their names. That of a prior without parts is empty."""
+    parts = prior.parts if isinstance(prior, JointPrior) else {"": prior}
+    return {name: part for name, part in parts.items() if isinstance(part, LevelSet)}
+
+
+class _LatentPrior(Prior):
+    """The Gaussian of named materials' level fields and unknown values. It is zero in the parameter's own rows.
+
+    Args:
+        field: The prior of one level field.
+        offsets: What is added to each one's mean, in its standard deviations, by the material's name.
+        unknown: The priors of the unknown values, likewise.
+    """
+
+    space: ExtendedSpace
+
+    def __init__(self, field: Prior, offsets: Mapping[str, float], unknown: Mapping[str, Prior]) -> None:
+        levels = {f"level of {name}": offset for name, offset in offsets.items()}
+        latent = dict.fromkeys(levels, field) | {
+            f"value of {name}": prior.untransformed() for name, prior in unknown.items()
+        }
+        nothing, std = field.space.zeros(), Block(field.space, np.sqrt(field.variances))
+        self._independent = joint = JointPrior({"": Uncorrelated(nothing, nothing.array), **latent})
+        self._field, self._count = field, len(levels)
+        self._values = [
+            (joint.space.rows[name], prior) for name, prior in latent.items() if name not in levels
+        ]
+        self._root = scipy.linalg.sqrtm(level_correlation(len(levels)))
+        self.variance_error, self.earlier_default = joint.variance_error, joint.earlier_default
+        center = joint.center + joint.space.join({name: offset * std for name, offset in levels.items()})
+        space = ExtendedSpace(field.space, {name: prior.space for name, prior in latent.items()})
+        super().__init__(Block(space, center.array))
+
+    def _each(self, method: Callable[[Prior, Block], Block], block: Block, mix: Array | None = None) -> Array:
+        """Apply a method to the values, and to all level fields as one block, whose images `mix` combines."""
+        size, width, values = (
+            self._field.space.local_size,
+            block.width,
+            block.expect(self.space, dual=block.dual),
+        )
+        result, levels = np.zeros_like(values), slice(size, (1 + self._count) * size)
+        stacked = values[levels].reshape(size, self._count * width, order="F")
+        images = method(self._field, Block(self._field.space, stacked, dual=block.dual)).array
+        images = images.reshape(size, self._count, width, order="F")
+        images = images if mix is None else np.einsum("ij,njc->nic", mix, images)
+        result[levels] = images.reshape(size * self._count, width, order="F")
+        for rows, prior in self._values:
+            if rows.stop - rows.start == prior.space.local_size:  # rank 0 alone has the row of a number
+                result[rows] = method(prior, Block(prior.space, values[rows], dual=block.dual)).array
+        return result
+
+    def mass(self, whitened: Block) -> Block:
+        images, size = (
+            self._each(lambda prior, block: prior.mass(block), whitened),
+            self._field.space.local_size,
+        )
+        images[:size] = whitened.array[:size]
+        return Block(self.space, images, dual=True)
+
+    def root(self, loads: Block) -> Block:
+        return Block(self.space, self._each(lambda prior, block: prior.root(block), loads, self._root))
+
+    def root_transpose(self, gradients: Block) -> Block:
+        return Block(
+            self.space, self._each(lambda prior, block: prior.root_transpose(block), gradients, self._root)
+        )
+
+    def whiten(self, shifts: Block) -> Block:
+        inverse = np.linalg.inv(self._root)
+        return Block(self.space, self._each(lambda prior, block: prior.whiten(block), shifts, inverse))
+
+    def white_noise(self, key: Key, numbers: range) -> Block:
+        return Block(self.space, self._independent.white_noise(key, numbers).array, dual=True)
+
+    def cheap_noise(self, key: Key, numbers: range) -> Block:
+        return Block(self.space, self._independent.cheap_noise(key, numbers).array, dual=True)
+
+    @property
+    def support_dimension(self) -> int:
+        return self._independent.support_dimension
+
+    def compute_variances(self) -> Array:
+        return self._independent.variances
+
+    @property
+    def exact_variances(self) -> Array:
+        return self._independent.exact_variances
+
+    def volumes(self) -> Array:
+        return self._independent.volumes()
+
+
+def _checked_values(values: Mapping[str, Any], field: Prior) -> dict[str, Value]:
+    """Return the materials' values as numbers and priors."""
+    if len(values) < 2 or not all(isinstance(name, str) and name for name in values):
+        raise InputError(f"a LevelSet needs two materials or more, each with a name, not {list(values)}")
+    if field.space.has_parts:
+        raise InputError("a level field cannot have parts")
+    checked: dict[str, Value] = {}
+    for name, value in values.items():
+        if not isinstance(value, Prior):
+            if (number := finite_array(f"the value of {name!r}", value)).size != 1:
+                raise InputError(f"the value of {name!r} must be one number, or a prior")
+            checked[name] = number.item()
+        elif value.space in (ArraySpace(()), field.space):
+            checked[name] = value
+        else:
+            raise InputError(
+                f"the prior of the value of {name!r} must be on one number or on {field.space}, not on {value.space}"
+            )
+    return checked
+
+
+def _checked_shares(shares: Mapping[str, float] | None, names: tuple[str, ...]) -> Array:
+    """Return a share for each material."""
+    if not isinstance(shares, Mapping | None) or not set(shares or ()) <= set(names):
+        raise InputError(f"shares must be a dict for some of the materials {list(names)}, not {shares!r}")
+    given = {
+        name: positive_number(f"the share of {name!r}", share)
+        for name, share in (shares or {names[0]: BACKGROUND_SHARE}).items()
+    }
+    rest, others = 1 - sum(given.values()), len(names) - len(given)
+    if rest < 1e-9 if others else abs(rest) > 0.011:
+        wanted = "leave something for the other materials" if others else "sum to 1"
+        raise RangeError(f"shares must {wanted}, but sum to {1 - rest:g}")
+    result = np.array([given[name] if name in given else rest / others for name in names])
+    return result / result.sum()
+
+
+def _offsets(shares: Array) -> Array:
+    """Return the means of level fields of unit variance with which each material wins with its share."""
+
+    def errors(offsets: Array) -> Array:
+        scores = np.sqrt(2) * np.append(0.0, offsets)
+        wins = log_ndtr(NODES + (scores[:, None] - scores)[:, :, None]).sum(axis=1) - log_ndtr(NODES)
+        log_ratios = logsumexp(wins, b=WEIGHTS, axis=1) - np.log(shares)
+        return log_ratios[1:] - log_ratios[0]
+
+    return scipy.optimize.least_squares(errors, ndtri(shares[1:] / (shares[1:] + shares[0])), xtol=1e-14).x
+
+
+def _typical_std(prior: Prior) -> float:
+    """Return the root of the mean variance of a prior's unknowns, to digits that do not depend on the ranks."""
+    variance = allreduce_sum(prior.space.comm, prior.variances.sum()) / prior.space.size
+    return float(f"{np.sqrt(variance):.3g}") or 1.0

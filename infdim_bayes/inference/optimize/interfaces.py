@@ -1,0 +1,219 @@
+"""The cost that a search lowers under a level-set prior, and Newton's method for it.
+
+The posterior's own cost is degenerate (Dunbar, Dunlop, Elliott, Hoang and Stuart 2020). For a few nats the level
+fields can tie over a whole region, where the smoothed steps then give any values and fit the noise. Hardly any draw
+is like that, since such fields fill almost no volume, but a density does not see volume. So for named materials the
+search adds a *mixing cost*, the double well of a phase-field model: the integral of 1 less the squared shares.
+"""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+
+from infdim_bayes.core.distributions.level_sets import LevelSet, level_sets_in
+from infdim_bayes.core.distributions.mixing import Mixing
+from infdim_bayes.core.distributions.transforms import Steps
+from infdim_bayes.core.posterior import Curvature, Evaluation, Posterior
+from infdim_bayes.inference.optimize.directions import NewtonCG
+from infdim_bayes.inference.optimize.line_search import Proposal, tempered_cost
+from infdim_bayes.inference.optimize.newton_system import NewtonSystem
+from infdim_bayes.inference.restart.checkpoint import State
+from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.linalg.cg import CGResult
+from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.collectives import allreduce_sum
+
+WELL_WIDTH = 0.3
+"""The least width of the shares in the mixing cost, in standard deviations of the level fields.
+
+A narrower well would pin the interfaces between the nodes.
+"""
+LEAST_RAISED_DAMPING, UNDAMPED = 0.03, 0.01
+"""Damping that must rise goes to the first at least. Below the second, the model's own second derivatives are used."""
+
+type Matrices = dict[str, Array]
+"""For each level set, a matrix between its level fields at each owned place."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    """One level set, with the steps of a stage, and the factor on its mixing cost at each owned place."""
+
+    steps: Steps | Mixing
+    weights: Array
+
+    @staticmethod
+    def of(prior: LevelSet, width: float, data: int) -> "_Part":
+        """Mixing everywhere costs no more than fitting the noise of all `data` could gain."""
+        total = float(allreduce_sum(prior.space.comm, prior.patches.sum()))
+        return _Part(prior.transform.widened(width), min(prior.separation, data / total) * prior.patches)
+
+
+class _SearchPosterior(Posterior):
+    parts: dict[str, _Part]
+
+    def at(self, whitened: Block, near: Evaluation | None = None) -> Evaluation:
+        return _InterfaceEvaluation(self, whitened, near)
+
+
+def with_steps_of(posterior: Posterior, width: float) -> Posterior:
+    """Return the posterior with the mixing cost, and with no step narrower than so many standard deviations."""
+    prior = posterior.prior
+    parts = {
+        name: _Part.of(each, width, posterior.forward.size) for name, each in level_sets_in(prior).items()
+    }
+    if width and prior.transform:
+        wide = copy.copy(prior)
+        wide.transform = prior.transform.widened(width)
+        posterior = replace(posterior, prior=wide)
+    result = object.__new__(_SearchPosterior)  # which keeps the model bound as it is
+    vars(result).update(vars(posterior), parts=parts)
+    return result
+
+
+def mixing_cost(here: Evaluation) -> float:
+    """Return the part of an evaluation's `misfit` that is the mixing cost."""
+    return here.mixing_cost if isinstance(here, _InterfaceEvaluation) else 0.0
+
+
+class _InterfaceEvaluation(Evaluation):
+    """An evaluation whose `misfit` includes the mixing cost, so that tempering brings in both together.
+
+    The search's form of its Hessian is Gauss-Newton's for the model, and Newton's for the steps. Their bends are
+    sharp, and cost no solve.
+
+    Attributes:
+        multipliers: An estimate of the gradient of w Phi in the data at the minimum, by which the bends are weighted.
+            By default it is the gradient here.
+        damping: The fraction of the negative curvature of the steps and the well that the search's form leaves out.
+    """
+
+    def __init__(self, posterior: _SearchPosterior, whitened: Block, near: Evaluation | None) -> None:
+        super().__init__(posterior, whitened, near)
+        self.multipliers: Array | None = None
+        self.damping, self.mixing_cost = 1.0, 0.0
+        self._parts, self._x = posterior.parts, self.parameter.by_factor()
+        self._wells: Matrices = {}
+        gradients = {name: self._x[name].space.zeros(dual=True) for name in self._parts}
+        for name, part in self._parts.items():
+            self._wells[name] = np.zeros((len(part.weights), 1, 1))
+            if isinstance(steps := part.steps, Mixing):
+                value, first, second = steps.widened(WELL_WIDTH).impurity(self._x[name].array)
+                self.mixing_cost += float(allreduce_sum(steps.space.comm, part.weights @ value))
+                self._wells[name] = part.weights[:, None, None] * second
+                for rows, each in zip(steps.field_rows, first, strict=True):
+                    gradients[name].array[rows, 0] = part.weights * each
+        self._well_gradient = posterior.prior.space.join(gradients)
+        self.misfit += self.mixing_cost
+        self.cost += self.mixing_cost
+
+    @cached_property
+    def gradient(self) -> Block:
+        return super().gradient + self.posterior.prior.root_transpose(self._well_gradient)
+
+    @cached_property
+    def _bends(self) -> dict[str, tuple[Array, Array]]:
+        """The curvature of the steps and the well, and what must be added to make it semidefinite."""
+        weights, result = self.multipliers, {}
+        gradient = self.misfit_gradient if weights is None else self.linearization.transpose(weights[:, None])
+        gradients = gradient.by_factor()
+        for name, part in self._parts.items():
+            matrices = self._wells[name] + part.steps.bends(self._x[name].array, gradients[name].array)
+            values, axes = np.linalg.eigh(matrices)
+            result[name] = matrices, axes * np.maximum(-values, 0.0)[:, None] @ axes.mT
+        return result
+
+    def _damped_bends(self) -> Matrices:
+        return {name: exact + self.damping * lack for name, (exact, lack) in self._bends.items()}
+
+    def _apply(self, matrices: Matrices, directions: Block) -> Block:
+        pieces, images = directions.by_factor(), {}
+        for name, part in self._parts.items():
+            images[name] = image = pieces[name].space.zeros(directions.width, dual=True)
+            for i, rows in enumerate(part.steps.field_rows):
+                for j, columns in enumerate(part.steps.field_rows):
+                    image.array[rows] += matrices[name][:, i, j, None] * pieces[name].array[columns]
+        return directions.space.join(images)
+
+    def misfit_hessian(self, directions: Block, kind: Curvature) -> Block:
+        images = super().misfit_hessian(directions, kind)
+        if kind == "gauss_newton":
+            return images
+        return images + self._apply(self._wells if kind == "full" else self._damped_bends(), directions)
+
+    def residual_curvature(self, loads: Block) -> Block:
+        prior = self.posterior.prior
+        rest = {name: self._wells[name] - bends for name, bends in self._damped_bends().items()}
+        return super().residual_curvature(loads) + prior.root_transpose(self._apply(rest, prior.root(loads)))
+
+    def multipliers_after(self, step: Block) -> Array:
+        """Return the gradient of w Phi in the data after a whitened step, if the data were linear in that."""
+        change = self.linearization.jacobian(self.posterior.prior.shift(step))
+        return self.posterior.weight * (self._phi.gradient + self._gauss_newton_form("search")(change)[:, 0])
+
+
+@dataclass
+class _DampedSystem(NewtonSystem):
+    """A system that raises its `damping` until its matrix is positive along the way that CG takes."""
+
+    damping: float = 1.0
+
+    def raise_damping(self, factor: float) -> None:
+        self.damping = float(np.clip(factor * self.damping, LEAST_RAISED_DAMPING, 1.0))
+
+    def solve(self, here: Evaluation, gradient: Block, kind: Curvature, forcing: float) -> CGResult:
+        count = 0
+        while True:
+            cast(_InterfaceEvaluation, here).damping = self.damping
+            result = super().solve(here, gradient, kind, forcing)
+            count += result.iterations
+            if kind != "search" or result.negative_curvature is None or self.damping == 1:
+                return replace(result, iterations=count)
+            self.raise_damping(4.0)
+
+    def second_order_correction(self, here: Evaluation, trial: Evaluation) -> Block:
+        return self.solve(here, self.tempering * here.nonlinearity_gradient(trial), "search", 0.03).solution
+
+
+class InterfaceNewton(NewtonCG):
+    """Newton steps for a level set, damped in the manner of Levenberg and Marquardt.
+
+    With precise data, the residual after a step is mostly that step's own nonlinearity, and would weight the bends
+    wrongly. So the weights are the residual that the step aimed at, as in sequential quadratic programming.
+    """
+
+    system: _DampedSystem
+
+    def __init__(self, system: NewtonSystem, state: State) -> None:
+        damping = state.get("damping", 1.0)
+        super().__init__(_DampedSystem(system.rule, system.preconditioner, system.tempering, damping), state)
+        self._multipliers: Any = state.get("multipliers")
+
+    def state(self) -> State:
+        return super().state() | {"damping": self.system.damping, "multipliers": self._multipliers}
+
+    def propose(self, here: Evaluation, iteration: int) -> Proposal | None:
+        assert isinstance(here, _InterfaceEvaluation)
+        here.multipliers, known = self._multipliers, self.system.preconditioner
+        # The bends move with the interfaces, so what earlier solves have learned of them is soon wrong.
+        self.system.preconditioner = replace(known, updates=known.updates[-1:])
+        self._is_near &= self.system.damping < UNDAMPED
+        is_undamped = (
+            self.system.damping < UNDAMPED**2
+        )  # a costly Hessian is used only if nothing else is left to try
+        if proposal := super().propose(here, iteration if is_undamped else 0):
+            self._aim = here.multipliers_after(proposal.step)
+        return proposal
+
+    def learn(self, before: Evaluation, after: Evaluation, proposal: Proposal, length: float) -> None:
+        system, old = self.system, self._multipliers
+        drop = tempered_cost(before, system.tempering) - tempered_cost(after, system.tempering)
+        if length < 1:
+            system.raise_damping(2.0)
+        elif drop > -proposal.slope / 4:
+            system.damping /= 2
+        self._multipliers = self._aim if old is None else old + length * (self._aim - old)
+        super().learn(before, after, proposal, length)

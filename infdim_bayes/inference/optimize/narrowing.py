@@ -1,0 +1,59 @@
+"""Continuation in the width of a level set's steps. Under any other prior a search has one stage.
+
+Narrow steps leave the misfit nearly flat away from the interfaces, so a search could neither move those far nor open
+new ones. The numbers here are empirical. After a change, compare the counts that benchmarks/level_sets.py prints.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from infdim_bayes.core.distributions.level_sets import level_sets_in
+from infdim_bayes.core.posterior import Evaluation, Posterior
+from infdim_bayes.inference.optimize.interfaces import with_steps_of
+from infdim_bayes.inference.optimize.line_search import tempered_cost
+
+COLD_WIDTH, WARM_WIDTH = 0.6, 0.3
+"""The first widths, in standard deviations of the level fields: from the prior, and from a user's start."""
+RATIO = 0.5
+"""Each stage has this fraction of the last one's width."""
+SETTLED = 0.1
+"""A stage ends with a step that lowers the cost by less than this fraction."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of the search for the MAP point of a `target`.
+
+    Attributes:
+        width: No step is narrower, in standard deviations of the level fields.
+    """
+
+    target: Posterior
+    width: float
+
+    @property
+    def is_last(self) -> bool:
+        """Whether the steps are the target's own. A stage that would differ little from those is left out."""
+        return self.width < 1.3 * relative_width(self.target)
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        """The problem whose cost this stage lowers."""
+        if not level_sets_in(self.target.prior):
+            return self.target
+        return with_steps_of(self.target, 0.0 if self.is_last else self.width)
+
+    def next(self) -> "Stage":
+        return Stage(self.target, RATIO * self.width)
+
+
+def relative_width(posterior: Posterior) -> float:
+    """Return that of the narrowest step of the prior's level sets, or infinity if it has none."""
+    widths = (each.transform.relative_width for each in level_sets_in(posterior.prior).values())
+    return min(widths, default=float("inf"))
+
+
+def is_settled(before: Evaluation, after: Evaluation, tempering: float) -> bool:
+    """Return whether a step with this factor on the misfit has gained so little that its stage is over."""
+    old, new = tempered_cost(before, tempering), tempered_cost(after, tempering)
+    return tempering == 1 and old - new < SETTLED * abs(new)
