@@ -66,6 +66,7 @@ nav:
       - laplace.md
       - transport.md
       - results.md
+      - materials.md
   - More models:
       - transient.md
       - states.md

@@ -67,6 +67,7 @@ from infdim_bayes.io.rasters.read import from_grid
 from infdim_bayes.io.results.export import export, tabulate
 from infdim_bayes.io.results.load import load
 from infdim_bayes.io.results.save import save
+from infdim_bayes.materials.result import Materials
 from infdim_bayes.physics.scattering.antennas import FarField, LineAntennas, PlaneWaves
 from infdim_bayes.physics.scattering.fresnel import ScatteringData, read_fresnel
 from infdim_bayes.physics.scattering.medium.model import MediumScattering
@@ -123,6 +124,7 @@ __all__ = [
     "Load",
     "LogNormalNoise",
     "MapResult",
+    "Materials",
     "MaternPrior",
     "Medium",
     "MediumScattering",

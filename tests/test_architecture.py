@@ -38,6 +38,7 @@ ORDER = [
     "inference.transport",
     "inference.validation",
     "inference.decisions",
+    "materials",
     "io",
     "io.rasters",
     "io.maps",

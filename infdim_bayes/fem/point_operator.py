@@ -61,6 +61,34 @@ class PointOperator:
         return Block(self.space, self._matrix.multiply(weights[self._rows], transpose=True), dual=True)
 
 
+def basis_inside(
+    sensors: Points, space: FieldSpace, reach: float
+) -> tuple[scipy.sparse.csr_array, np.ndarray]:
+    """Evaluate a scalar space's basis at the points that are in the mesh, or within `reach` of it. Collective.
+
+    Returns:
+        This rank's range of the rows of those points; and on every rank, whether each point is one of them.
+    """
+    comm, locator = space.comm, Locator(space.mesh)
+    require_same(comm, "the points", sensors.points)
+    _require_coordinates(sensors, space.mesh)
+    places = locator.locate(sensors.points[own_share(comm, len(sensors))])
+    is_inside = ~_is_outside(places, max(MAX_DISTANCE_OUTSIDE * locator.diameter, reach))
+    mat = evaluation_matrix(space.functions, places[is_inside], np.zeros(is_inside.sum(), int))
+    return SparseMatrix(mat, space, space).owned_rows(), np.concatenate(comm.allgather(is_inside))
+
+
+def _is_outside(places: Places, allowed: float) -> np.ndarray:
+    return (places["distance"] > allowed) & ~places["is_near_manifold"]
+
+
+def _require_coordinates(sensors: Points, mesh: Mesh) -> None:
+    if sensors.points.shape[1] < mesh.geometry.dim:
+        raise InputError(
+            f"the sensors have {sensors.points.shape[1]} coordinates, but the mesh has {mesh.geometry.dim}"
+        )
+
+
 def _components(sensors: Points, space: FieldSpace) -> Indices:
     size = value_size(space.functions)
     if sensors.components is None and size > 1:
@@ -80,10 +108,7 @@ def _components(sensors: Points, space: FieldSpace) -> Indices:
 
 def places_of(sensors: Points, chosen: slice, mesh: Mesh, locator: Locator) -> Places:
     """Locate this rank's `chosen` sensors, or raise an error about the first that lies outside. Collective."""
-    if sensors.points.shape[1] < mesh.geometry.dim:
-        raise InputError(
-            f"the sensors have {sensors.points.shape[1]} coordinates, but the mesh has {mesh.geometry.dim}"
-        )
+    _require_coordinates(sensors, mesh)
     allowed = max(MAX_DISTANCE_OUTSIDE * locator.diameter, sensors.snap)
     rows = np.arange(len(sensors))[chosen]
     beyond = np.abs(padded(sensors.points) - (locator.lower + locator.upper) / 2).max(axis=1)
@@ -91,7 +116,7 @@ def places_of(sensors: Points, chosen: slice, mesh: Mesh, locator: Locator) -> P
         rows = rows[rows <= far[0]]  # with the wrong units, do not look for every sensor's nearest cell
     places = locator.locate(sensors.points[rows])
     with collective_errors(mesh.comm):
-        if len(outside := np.flatnonzero((places["distance"] > allowed) & ~places["is_near_manifold"])):
+        if len(outside := np.flatnonzero(_is_outside(places, allowed))):
             row, dim = rows[outside[0]], mesh.geometry.dim
             raise InputError(
                 f"the sensor in {sensors.name_row(row)}, at {point_text(sensors.points[row])}, is outside the mesh "

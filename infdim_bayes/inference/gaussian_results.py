@@ -14,9 +14,14 @@ from infdim_bayes.runtime.checks import Array
 
 
 class GaussianResult(Result, Approximation):
-    """A Gaussian approximation of a posterior. It keeps the last `assessment` that was made of it."""
+    """A Gaussian approximation of a posterior. It keeps the last `assessment` that was made of it.
+
+    Attributes:
+        material_draws: The last draws by which `materials` refined it, with their settings and numbers.
+    """
 
     posterior: Posterior
+    material_draws: Record | None = None
 
     def hessian_eigenvalues(self) -> Array:
         return self.eigenvalues
@@ -32,7 +37,7 @@ class GaussianResult(Result, Approximation):
         )
 
     def to_record(self) -> Record:
-        record = _record_of_approximation(self)
+        record = _record_of_approximation(self) | (self.material_draws or Record())
         if self.assessment is not None:
             record |= Record.of_fields("verdict", self.assessment, "approximation")
         return record
@@ -41,6 +46,9 @@ class GaussianResult(Result, Approximation):
         """Return this approximation with its stored assessment, and without its transform if it was saved so."""
         if "verdict" in record.numbers:
             self.assessment = record.instance_of(RESULT_TYPES["assessment"], "verdict")
+        if "material_draws" in record.vectors:
+            sections = {name: record.numbers[name] for name in ("material_settings", "material_chains")}
+            self.material_draws = Record(sections, {}, {"material_draws": record.vectors["material_draws"]})
         return self if _keeps_transform(self, record) else self.untransformed()
 
 

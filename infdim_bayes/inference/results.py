@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from mpi4py import MPI
 
-from infdim_bayes.core.distributions.base import Distribution, Empirical, ParameterLike
+from infdim_bayes.core.distributions.base import Distribution, Empirical, HasMaterials, ParameterLike
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.errors import InputError, SolveError
@@ -66,7 +66,7 @@ def _default(value: object) -> Any:
     return _Default(value)
 
 
-class Result:
+class Result(HasMaterials):
     """The base of all results. A result shows as a table, in a notebook too, and `save`, `plot` and `tabulate` take it.
 
     A subclass needs only a `title` and a `summary`. If it is a distribution of the parameter too, it is shown by its

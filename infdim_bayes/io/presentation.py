@@ -1,9 +1,10 @@
 """What stands for a result, or for plain fields, in files, tables and pictures."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import pandas as pd
+import scipy.sparse
 from dolfinx import fem
 from mpi4py import MPI
 
@@ -11,14 +12,20 @@ from infdim_bayes.core.distributions.base import Distribution, Parameter
 from infdim_bayes.core.likelihoods.censored import Censored
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.evaluate import block_of, halves_of
+from infdim_bayes.inference.decisions.pointwise import statistics_at
 from infdim_bayes.inference.gaussian_results import as_result
 from infdim_bayes.inference.results import Result
 from infdim_bayes.inference.stored_fields import StoredFields
 from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.materials.result import Materials
+from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.groups import groups_of
 
 type Parts = dict[str, dict[str, Block]]
 """For each part of the parameter, its statistics by name. A parameter without parts has the one part ""."""
+
+type AtPoints = Callable[[scipy.sparse.csr_array], dict[str, Array]]
+"""This gives a part's statistics at this rank's points, from the values of the basis functions there. Collective."""
 
 type Showable = Result | Distribution | Parameter
 """What can be plotted and tabulated: a result, a prior, a field, or a dict of fields."""
@@ -66,7 +73,18 @@ def parts_of(result: Result) -> Parts:
     """Return the statistics of each part of the parameter. Collective."""
     if isinstance(result, PlainFields):  # they may lie on different meshes, and so form no vector
         return {name: {"": block_of(field)} for name, field in result.fields.items()}
+    if isinstance(result, Materials):
+        return {"": result.fields()}
     return by_part(result.subject.statistics_of_parameter())
+
+
+def evaluator_of(result: Result, name: str, part: dict[str, Block]) -> AtPoints | None:
+    """Return what gives a part's statistics between the nodes, or None if they are just interpolated."""
+    if isinstance(result, Materials):
+        return result.columns
+    if (distribution := result.distribution) is None:
+        return None
+    return lambda basis: statistics_at(distribution, name, basis, part)
 
 
 def by_part(vectors: dict[str, Block]) -> Parts:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import singledispatch
 from typing import Any, Protocol
 
 import numpy as np
@@ -76,7 +77,47 @@ class Draws(Sequence[Any]):
         return f"Draws({len(self)} in {self.block.space})"
 
 
-class Distribution(ABC):
+@singledispatch
+def materials_of(given: object, *options: Any) -> Any:
+    """Return what `materials` gives. The layer that has the meshes and the results registers that."""
+    raise InputError(f"materials belong to a prior or a result, not to a {type(given).__name__}")
+
+
+class HasMaterials:
+    """The base of priors and results, any of which may have a `LevelSet`."""
+
+    def materials(
+        self,
+        part: str | None = None,
+        *,
+        draws: int | None = None,
+        seed: int | None = None,
+        refine: bool = True,
+        progress: bool = True,
+    ) -> Any:
+        """Return the probabilities, the areas and the values of the materials of a `LevelSet`. Collective.
+
+        A sampler's come from its own draws. A Gaussian approximation's own are not calibrated, so it is refined by
+        Markov chains with the exact level sets and a linearised model. It keeps the last such draws for later calls.
+
+        Args:
+            part: The name of the part whose prior is the level set, if there are several.
+            draws: The number of draws to make, for a prior or an approximation: 400 at first. The cost goes with it.
+            seed: The seed of those draws: 0 at first.
+            refine: False gives an approximation's own probabilities, which take no solve of the model.
+            progress: Whether to show the progress of the chains.
+
+        Returns:
+            The `Materials`.
+
+        Raises:
+            InputError: If there is no such level set, or a sampler has kept too few draws.
+            SolveError: If the model fails at most of the draws that refine an approximation.
+        """
+        return materials_of(self, part, draws, seed, refine, progress)
+
+
+class Distribution(HasMaterials, ABC):
     """A distribution of the parameter: a prior, an approximation, or a set of draws.
 
     All ranks call the methods together.

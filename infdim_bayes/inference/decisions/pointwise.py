@@ -38,6 +38,8 @@ SOBOL_POINTS, MIN_SOBOL_POINTS = 2**14, 2**10
 """The usual and the least number of Sobol points that integrate over a cell's nodal values under a transform."""
 MAX_SOBOL_WORK = 2**27
 """Fewer are used where points times Sobol points would exceed this. All three were chosen by judgement."""
+COUPLED_DRAWS = 400
+"""So many draws stand for a Gaussian whose transform couples several fields. It is as many as `transport` makes."""
 
 
 def statistics_at(
@@ -63,7 +65,10 @@ def statistics_at(
     between = Combinations(distribution.space, part, weights[rows])
     if isinstance(distribution, GaussianMeasure):
         gaussian = gaussian_of(distribution, "the result")
-        if transform := _transform_of(gaussian.prior, part):
+        if (transform := _transform_of(gaussian.prior, part)) and not transform.is_entrywise:
+            draws = distribution.sample(COUPLED_DRAWS, seed=0).block
+            statistics = _of_draws(draws, np.ones(COUPLED_DRAWS), nodal["std"], between)
+        elif transform:
             statistics = _transformed(gaussian, distribution.center, transform, between)
         else:
             std, mean = np.sqrt(marginal_variances(gaussian, between)[0]), columns["mean"][rows]
@@ -91,8 +96,8 @@ def _transform_of(prior: Prior, part: str) -> Transform | None:
     """Return the transform of the part's rows. A prior may have one for all of its parts together."""
     if isinstance(prior, JointPrior):
         return prior.parts[part].transform
-    if prior.transform is None:
-        return None
+    if prior.transform is None or not prior.transform.is_entrywise:
+        return prior.transform
     return prior.transform.on_rows(lambda values: Block(prior.space, values).by_part()[part].array)
 
 

@@ -6,11 +6,10 @@ from math import prod
 import numpy as np
 from dolfinx.mesh import Mesh
 
-from infdim_bayes.core.distributions.base import Distribution
 from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.fem.geometry.interpolation import evaluation_matrix, value_size
 from infdim_bayes.fem.geometry.locate import Locator, Places, padded
-from infdim_bayes.inference.decisions.pointwise import statistics_at
+from infdim_bayes.io.presentation import AtPoints
 from infdim_bayes.io.rasters.alignment import Alignment
 from infdim_bayes.io.rasters.frames import Indices, near_longitude
 from infdim_bayes.linalg.blocks import Block, slices
@@ -59,15 +58,12 @@ class Rasterizer:
 
     Args:
         alignment: The grid.
-        name: The part's name.
-        part: Its statistics at the nodes, or the one plain field.
-        distribution: What gives the spread between the nodes. Without one, the nodal values are interpolated.
+        part: The part's statistics at the nodes, or the one plain field.
+        evaluate: What gives them between the nodes. Without it, the nodal values are interpolated.
     """
 
-    def __init__(
-        self, alignment: Alignment, name: str, part: Mapping[str, Block], distribution: Distribution | None
-    ) -> None:
-        self._alignment, self._name, self._part, self._distribution = alignment, name, part, distribution
+    def __init__(self, alignment: Alignment, part: Mapping[str, Block], evaluate: AtPoints | None) -> None:
+        self._alignment, self._part, self._evaluate = alignment, part, evaluate
         self._nodal = Block.join(list(part.values()))
         assert isinstance(self._nodal.space, FieldSpace)
         self._space, self._comm = self._nodal.space, self._nodal.space.comm
@@ -134,11 +130,8 @@ class Rasterizer:
         space, size = self._space, self._size
         mat = evaluation_matrix(space.functions, places.repeat(size), np.tile(np.arange(size), len(places)))
         matrix = SparseMatrix(mat, space, space)  # only its bare products are used
-        if self._distribution is None:
+        if self._evaluate is None:
             values = matrix.multiply(self._nodal.array).T
         else:
-            weights = matrix.owned_rows()
-            values = np.array(
-                list(statistics_at(self._distribution, self._name, weights, self._part).values())
-            )
+            values = np.array(list(self._evaluate(matrix.owned_rows()).values()))
         return np.array(values).reshape(len(self._part), len(places), size)

@@ -20,10 +20,11 @@ from infdim_bayes.io.files import writing
 from infdim_bayes.io.maps.layout import is_level, layout_like, layout_over, window_over
 from infdim_bayes.io.maps.rasterize import Rasterizer
 from infdim_bayes.io.maps.writers import Map, as_lattice, write_geotiff, write_netcdf
-from infdim_bayes.io.presentation import Parts, parts_of
+from infdim_bayes.io.presentation import Parts, evaluator_of, parts_of
 from infdim_bayes.io.rasters.alignment import Alignment
 from infdim_bayes.io.rasters.frames import Lattice
 from infdim_bayes.io.rasters.sources import GridSource
+from infdim_bayes.materials.result import Materials
 from infdim_bayes.runtime.collectives import on_root
 from infdim_bayes.runtime.extras import import_extra
 
@@ -67,9 +68,9 @@ def write_map(
     _require_size(alignment, window, bands, writer is write_netcdf)
 
     distribution, images = result.distribution, {}
-    is_exact = distribution is not None and _has_correlations(distribution)
+    is_exact = isinstance(result, Materials) or (distribution is not None and _has_correlations(distribution))
     for name, part in parts.items():
-        values = Rasterizer(alignment, name, part, distribution if is_exact else None)(window)
+        values = Rasterizer(alignment, part, evaluator_of(result, name, part) if is_exact else None)(window)
         for key, image in zip(part, () if values is None else values, strict=False):
             is_rough = key not in ("", "mean", "map") and not is_exact
             images[" ".join(filter(None, [name, "interpolated" * is_rough, key])) or "f"] = image

@@ -27,6 +27,7 @@ from infdim_bayes.io.plotting.figure import (
     mark_noise_band,
     thinned,
 )
+from infdim_bayes.io.plotting.materials import material_panels
 from infdim_bayes.io.plotting.result_panels import own_panels
 from infdim_bayes.io.plotting.scene import Scene
 from infdim_bayes.io.plotting.series import draw_residuals, fit_in_time
@@ -38,8 +39,9 @@ MAX_TRACES = 12
 
 
 def all_panels(scene: Scene) -> Iterator[Panel]:
-    """Yield the panels of the parameter, the spectrum, the convergence and the fit, and then the result's own."""
+    """Yield the panels of the parameter, its materials, the spectrum, the convergence, the fit and the result."""
     yield from parameter_panels(scene)
+    yield from material_panels(scene)
     eigenvalues, has_spectrum = scene.result.subject.hessian_eigenvalues(), False
     if eigenvalues is not None and (has_spectrum := len(eigenvalues) > 0):
         yield Panel(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colorbar import Colorbar
 from mpl_toolkits.mplot3d.art3d import Line3DCollection, Poly3DCollection
 
 from infdim_bayes.io.plotting.figure import Panel, count_along_x
@@ -29,7 +30,7 @@ MAX_SENSORS = 2000
 """More sensors than this would hide the field, so none are marked then."""
 
 
-def _title(name: str, text: str, *remarks: str) -> str:
+def titled(name: str, text: str, *remarks: str) -> str:
     """Return "name: text (remarks)", without the pieces that are empty."""
     title, within = ": ".join(filter(None, [name, text])), ", ".join(filter(None, remarks))
     return f"{title} ({within})" if within else title
@@ -50,7 +51,7 @@ def parameter_panels(scene: Scene) -> Iterator[Panel]:
         if "std" in part:
             text = "Mean and 95 % interval"
             caption += " With a probability of 95 % it lies on its bar."
-        yield Panel("fields", _title(name, text), caption, partial(_draw_array, part=part))
+        yield Panel("fields", titled(name, text), caption, partial(_draw_array, part=part))
 
 
 def _field_panels(
@@ -58,9 +59,7 @@ def _field_panels(
 ) -> Iterator[Panel]:
     """Yield one panel with a band for a field on a line, and otherwise a map of each statistic."""
     patches, columns = field.patches, dict(zip(field.keys, np.moveaxis(values, 2, 0), strict=False))
-    sensors = sensors[:, ["xyz".index(axis) for axis in patches.axes]]
-    is_3d = len(patches.axes) == 3
-    sensors = sensors[:0] if is_3d or len(sensors) > MAX_SENSORS else np.unique(sensors, axis=0)
+    sensors, is_3d = sensors_on(patches, sensors), len(patches.axes) == 3
     if len(patches.axes) == 1:
         draws = values[..., len(columns) :]
         draw = partial(_draw_band, field=patches, columns=columns, draws=draws, sensors=sensors, units=units)
@@ -68,15 +67,21 @@ def _field_panels(
         if "std" in columns:
             text = "Mean and 95 % band"
             caption += " At each place the true value is in the band with a probability of 95 %."
-        yield Panel("fields", _title(field.name, text, *remarks), caption, draw)
+        yield Panel("fields", titled(field.name, text, *remarks), caption, draw)
         return
     legend = ""
     if len(sensors):
         legend = " Circles mark the sensors" + (", projected on the slice." if patches.remark else ".")
     for key in (key for key in columns if key in TITLES):
         draw = partial(_draw_field, field=patches, values=columns[key], key=key, sensors=sensors, units=units)
-        title = _title(field.name, TITLES[key], *remarks)
+        title = titled(field.name, TITLES[key], *remarks)
         yield Panel("fields", title, CAPTIONS[key] + legend, draw, is_overview=field.is_first, is_3d=is_3d)
+
+
+def sensors_on(patches: Patches, sensors: Array) -> Array:
+    """Return the sensors that are marked on these patches, in their coordinates."""
+    sensors = sensors[:, ["xyz".index(axis) for axis in patches.axes]]
+    return sensors[:0] if len(patches.axes) == 3 or len(sensors) > MAX_SENSORS else np.unique(sensors, axis=0)
 
 
 def _interval(columns: dict[str, Array]) -> tuple[Array, Array]:
@@ -125,7 +130,7 @@ def _draw_band(
     if len(sensors):
         heights = np.full_like(sensors, 0.02)
         axes.plot(sensors, heights, "k^", transform=axes.get_xaxis_transform(), label="sensors")
-    _label(axes, field.axes, units)
+    label_axes(axes, field.axes, units)
     if "std" in columns or len(sensors):
         axes.legend(fontsize="small")
 
@@ -133,13 +138,21 @@ def _draw_band(
 def _draw_field(
     axes: Any, field: Patches, values: Array, key: str, sensors: Array, units: dict[str, str]
 ) -> None:
-    """Draw a field in colours, on segments or triangles in two or three dimensions."""
-    points, colours = field.points, {"cmap": "magma" if key == "std" else "viridis"}
+    """Draw a statistic of a field, in colours that suit it."""
+    colours: dict[str, Any] = {"cmap": "magma" if key == "std" else "viridis"}
     finite = values[np.isfinite(values)]
     if not finite.size:
         return
     if np.ptp(finite) <= 1e-7 * np.abs(finite).max():  # do not magnify rounding
-        colours["clim"] = finite.mean() + np.array([-0.1, 0.1]) * (abs(finite.mean()) or 1.0)  # type: ignore[assignment]
+        colours["clim"] = finite.mean() + np.array([-0.1, 0.1]) * (abs(finite.mean()) or 1.0)
+    draw_map(axes, field, values, sensors, units, **colours)
+
+
+def draw_map(
+    axes: Any, field: Patches, values: Array, sensors: Array, units: dict[str, str], **colours: Any
+) -> Colorbar:
+    """Draw values in colours, on segments or triangles in two or three dimensions."""
+    points = field.points
     if points.shape[2] == 3:
         kind: Any = Line3DCollection if points.shape[1] == 2 else Poly3DCollection
         image = axes.add_collection3d(kind(points, array=values.mean(axis=1), antialiased=False, **colours))
@@ -154,12 +167,12 @@ def _draw_field(
     if len(sensors):
         axes.scatter(*sensors.T, s=min(14, 2000 / len(sensors)), c="w", edgecolors="k", lw=0.5)
     set_view(axes, field.axes, points.reshape(-1, len(field.axes)), sensors, units)
-    axes.figure.colorbar(image, ax=axes, shrink=0.85, pad=0.12 if points.shape[2] == 3 else 0.03)
+    return axes.figure.colorbar(image, ax=axes, shrink=0.85, pad=0.12 if points.shape[2] == 3 else 0.03)
 
 
 def set_view(axes: Axes, names: str, points: Array, sensors: Array, units: dict[str, str]) -> None:
     """Label a map, and give it equal scales unless it is a thin strip. Sensors in a tiny part are shown close up."""
-    _label(axes, names, units)
+    label_axes(axes, names, units)
     extent = np.ptp(points, axis=0)
     if len(sensors) > 1 and 0 < (half_width := 1.5 * np.ptp(sensors, axis=0).max()) < extent.min() / 10:
         xlim, ylim = sensors.mean(axis=0)[:, None] + [-half_width, half_width]
@@ -168,7 +181,7 @@ def set_view(axes: Axes, names: str, points: Array, sensors: Array, units: dict[
         axes.set_aspect("equal")
 
 
-def _label(axes: Any, names: str, units: dict[str, str]) -> None:
+def label_axes(axes: Any, names: str, units: dict[str, str]) -> None:
     """Label the axes with these coordinates, whose values are written out in full as on a map."""
     for axis, name in zip("xyz", names, strict=False):
         getattr(axes, f"set_{axis}label")(with_unit(name, units.get(name)), parse_math=False)

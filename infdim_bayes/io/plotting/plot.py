@@ -11,13 +11,25 @@ from infdim_bayes.io.files import FilePath, writing
 from infdim_bayes.io.plotting.scene import HALFWAY, Scene, scene_of
 from infdim_bayes.io.plotting.slicing import Cut
 from infdim_bayes.io.presentation import Showable, parts_of, showable
+from infdim_bayes.materials.result import Materials
+from infdim_bayes.materials.sources import materials_to_show
 from infdim_bayes.runtime.checks import finite_array
 from infdim_bayes.runtime.collectives import collective_errors
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-KINDS = ("overview", "fields", "spectrum", "convergence", "residuals", "traces", "weight", "settings")
+KINDS = (
+    "overview",
+    "fields",
+    "materials",
+    "spectrum",
+    "convergence",
+    "residuals",
+    "traces",
+    "weight",
+    "settings",
+)
 
 
 def plot(
@@ -32,9 +44,9 @@ def plot(
     Args:
         result: What to draw.
         path: A file for the picture, whose name ends in .png, .pdf or .svg.
-        kind: "fields", "spectrum", "convergence", "residuals", "traces", "weight", "settings" or "overview". By
-            default, the traces of chains, the curves of a weight path or choice, the profiles of learned settings,
-            and otherwise the overview.
+        kind: "fields", "materials", "spectrum", "convergence", "residuals", "traces", "weight", "settings" or
+            "overview". By default, the traces of chains, the curves of a weight path or choice, the profiles of
+            learned settings, the materials of `Materials`, and otherwise the overview.
         slices: Where to cut a solid, such as `{"z": [-10, -50], "x": 0}`. By default, halfway along each axis.
 
     Returns:
@@ -44,11 +56,13 @@ def plot(
         InputError: If the result has nothing of this `kind` to draw, or the file cannot be written.
     """
     shown = showable(result, "plot")
-    kind = kind or ("fields" if slices else shown.default_plot)
+    kind = kind or ("fields" if slices and not isinstance(shown, Materials) else shown.default_plot)
     if kind not in KINDS:
         raise InputError(f"kind must be one of {KINDS}, not {kind!r}")
-    parts = parts_of(shown) if kind in ("overview", "fields") else {}
-    scene = scene_of(shown, parts, _cuts(slices), has_fit=kind in ("overview", "residuals"))
+    cuts = _cuts(slices)
+    parts = parts_of(shown) if kind in ("overview", "fields") and not isinstance(shown, Materials) else {}
+    materials = materials_to_show(shown) if kind in ("overview", "materials") else {}
+    scene = scene_of(shown, parts, materials, cuts, has_fit=kind in ("overview", "residuals"))
     return drawn(shown.comm, lambda: _draw(scene, kind, type(result).__name__), path)
 
 

@@ -12,6 +12,7 @@ from infdim_bayes.inference.results import Result
 from infdim_bayes.io.plotting.slicing import Cut, Patches, patches
 from infdim_bayes.io.presentation import Parts, data_fit
 from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.materials.result import Materials
 from infdim_bayes.runtime.checks import Array
 
 HALFWAY: list[Cut] = [("z", None), ("y", None), ("x", None)]
@@ -48,6 +49,8 @@ class Scene:
         fields: The parts that are fields. Only rank 0 has them.
         ranges: For each of those parts, its "size", and the least and the greatest value of each statistic.
         arrays: The parts that are arrays.
+        materials: Those of each part that has a level set.
+        material_maps: Their probabilities, where the part is a field. Only rank 0 has them.
     """
 
     result: Result
@@ -57,20 +60,35 @@ class Scene:
     fields: list[Drawn] = field(default_factory=list)
     ranges: dict[str, dict[str, Any]] = field(default_factory=dict)
     arrays: Parts = field(default_factory=dict)
+    materials: dict[str, Materials] = field(default_factory=dict)
+    material_maps: list[Drawn] = field(default_factory=list)
 
 
-def scene_of(result: Result, parts: Parts, cuts: list[Cut] = HALFWAY, *, has_fit: bool = True) -> Scene:
+def scene_of(
+    result: Result,
+    parts: Parts,
+    materials: dict[str, Materials],
+    cuts: list[Cut] = HALFWAY,
+    *,
+    has_fit: bool = True,
+) -> Scene:
     """Collect what is shown of a result. Collective.
 
     Args:
         result: What is shown.
         parts: Its statistics of the parameter, or none if no field is to be drawn.
+        materials: Those of each part, or none if they are not to be drawn.
         cuts: Where solids are sliced.
         has_fit: Whether to find the fit to the data, which may cost a solve.
     """
     posterior, distribution = result.subject.posterior, result.distribution
     sensors = np.empty((0, 3)) if posterior is None else posterior.sensors.places()
-    scene = Scene(result, sensors, data_fit(result) if has_fit else None, result.table())
+    table = None if isinstance(result, Materials) else result.table()
+    scene = Scene(result, sensors, data_fit(result) if has_fit else None, table, materials=materials)
+    for name, found in materials.items():
+        if isinstance(space := found.space, FieldSpace):
+            for index, each in enumerate(patches(Block(space, found.nodal), space, cuts)):
+                scene.material_maps.append(Drawn(name, list(found.names), each, is_first=index == 0))
     for name, part in parts.items():
         block = Block.join(list(part.values()))
         if not isinstance(space := block.space, FieldSpace):

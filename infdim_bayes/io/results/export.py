@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
 
-from infdim_bayes.core.distributions.base import Distribution
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
 from infdim_bayes.fem.evaluate import as_points, basis_values, values_at
@@ -17,11 +16,10 @@ from infdim_bayes.fem.geometry.crs import CRSLike
 from infdim_bayes.fem.geometry.interpolation import value_size
 from infdim_bayes.fem.geometry.node_order import order_by_x_last
 from infdim_bayes.fem.geometry.seams import has_images, owned_images
-from infdim_bayes.inference.decisions.pointwise import statistics_at
 from infdim_bayes.inference.results import INTERVAL
 from infdim_bayes.io.files import FilePath, expanded, writing
 from infdim_bayes.io.maps.write import WRITERS, write_map
-from infdim_bayes.io.presentation import Parts, Showable, parts_of, showable
+from infdim_bayes.io.presentation import AtPoints, Parts, Showable, evaluator_of, parts_of, showable
 from infdim_bayes.io.rasters.sources import GridSource, require_local
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
@@ -43,7 +41,8 @@ def tabulate(result: Showable, points: Points | pd.DataFrame | ArrayLike | None 
 
     Returns:
         The coordinates, and then a field's values, or a result's `mean`, `std`, and `lower` and `upper` of the
-        95 % interval. A parameter without a field has a row for each of its numbers. A prediction, a check of the
+        95 % interval; or, for `Materials`, each one's probability and the index of the most probable. A
+        parameter without a field has a row for each of its numbers. A prediction, a check of the
         fit and a design give their own `table()`.
 
     Raises:
@@ -66,7 +65,7 @@ def tabulate(result: Showable, points: Points | pd.DataFrame | ArrayLike | None 
     first, *others = map(_space, fields.values())
     if points is not None:
         table = (sensors := as_points(points, first)).table().filter(["name", *"xyz"])
-        values = [_at_points(shown.distribution, name, part, sensors) for name, part in fields.items()]
+        values = [_at_points(evaluator_of(shown, name, part), part, sensors) for name, part in fields.items()]
     elif first.is_nodal and all(other == first for other in others):
         table, values = _at_nodes(first, [Block.join(list(part.values())) for part in fields.values()])
     else:
@@ -92,13 +91,11 @@ def _space(part: dict[str, Block]) -> Any:
     return next(iter(part.values())).space
 
 
-def _at_points(
-    distribution: Distribution | None, name: str, part: dict[str, Block], sensors: Points
-) -> Array:
+def _at_points(evaluate: AtPoints | None, part: dict[str, Block], sensors: Points) -> Array:
     """Return the part's columns with the shape (column, point, component), on every rank."""
-    if distribution is not None:
+    if evaluate is not None:
         space = _space(part)
-        mine = statistics_at(distribution, name, basis_values(space, sensors), part)
+        mine = evaluate(basis_values(space, sensors))
         values = np.hstack(space.comm.allgather(np.array(list(mine.values()))))
     else:
         values = values_at(Block.join(list(part.values())), sensors)

@@ -101,3 +101,12 @@ INTRODUCTIONS = {
     "learned": "The settings of the prior or the noise were those that make the data most probable.",
 }
 """The sentence that introduces each kind of result."""
+
+MATERIALS = {
+    "map": "There are none: these are the materials of the single most probable field.",
+    "draws": "Yes. They are the shares of the samples that have each material at each place.",
+    "linearized": "Yes, as far as the model and the prior are right. They come not from the bell curve, but from Markov "
+    "chains on a linearised model, whose error was measured and allowed for. The maps of the mean and the standard "
+    "deviation are the bell curve's, and are far less accurate.",
+}
+"""For each method that finds materials, whether its probabilities can be trusted once it has converged."""

@@ -30,9 +30,10 @@ from infdim_bayes.io.results.identity import (
 )
 from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.linalg.spaces import ProductSpace, transfer_between
+from infdim_bayes.materials.sources import STORED
 from infdim_bayes.runtime.collectives import collective_errors
 
-CARRIED = (*STATISTICS, "draws", "whitened", "eigenvectors")
+CARRIED = (*STATISTICS, "draws", "whitened", "eigenvectors", STORED)
 """The stored vectors that `StoredFields` keep."""
 
 
@@ -220,4 +221,5 @@ def _stored_fields(reader: Reader, space: Space, sources: dict[str, Space]) -> S
     whole = _joined(space, parts)
     # The "weights" of a choice of weight are those that were tried, and belong to no draws.
     kept = ("weights", "eigenvalues") if "draws" in whole else ("eigenvalues",)
-    return StoredFields(whole, {name: each for name, each in reader.arrays().items() if name in kept}, about)
+    arrays = {name: each for name, each in reader.arrays().items() if name.split("/")[0] in (*kept, STORED)}
+    return StoredFields(whole, arrays, about)

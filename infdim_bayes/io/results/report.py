@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from infdim_bayes.core.dates import written
-from infdim_bayes.inference.results import NOT_CONVERGED, readable
+from infdim_bayes.inference.results import INTERVAL, NOT_CONVERGED, readable
 from infdim_bayes.io.plotting import diagnostics, figure
+from infdim_bayes.io.plotting.materials import size_word
 from infdim_bayes.io.plotting.scene import Scene
 from infdim_bayes.io.presentation import common_unit, with_unit
 from infdim_bayes.io.results.export import numbers_table
-from infdim_bayes.io.results.glossary import INTRODUCTIONS, MEANINGS
+from infdim_bayes.io.results.glossary import INTRODUCTIONS, MATERIALS, MEANINGS
+from infdim_bayes.materials.result import Materials
 
 MAX_ROWS = 50
 """The most rows of a table on the page: about one screen."""
@@ -76,11 +78,16 @@ def write_report(folder: Path, scene: Scene, about: dict[str, Any]) -> None:
     page = template.render(
         about=about,
         introduction=_introduction(about),
-        findings=[*_findings(scene, about), *_findings_of_decisions(_known_numbers(about))],
+        findings=[
+            *_findings(scene, about),
+            *_findings_of_materials(scene),
+            *_findings_of_decisions(_known_numbers(about)),
+        ],
         pictures=_write_pictures(folder, scene),
         ranges=scene.ranges,
         arrays=_table(numbers_table(scene.arrays), MAX_ROWS) if scene.arrays else None,
         worst=None if scene.fit is None else _table(_worst_first(scene.fit), WORST_ROWS),
+        materials={part: _materials_table(found) for part, found in scene.materials.items()},
         own_title=scene.result.title,
         own_table=None if scene.table is None else _table(_worst_first(scene.table), MAX_ROWS),
         meanings=MEANINGS,
@@ -161,6 +168,29 @@ def _table(frame: pd.DataFrame, max_rows: int) -> dict[str, Any]:
         "rows": [list(map(_readable, row, digits)) for row in shown.itertuples(index=False)],
         "left_out": max(len(frame) - max_rows, 0),
     }
+
+
+def _materials_table(found: Materials) -> dict[str, Any]:
+    """Return the table of the materials, without the intervals that no material has."""
+    table = found.table()
+    head = {"name": "material", "presence": "probability that it is present"}
+    for name, word in (("value", "value"), ("area", size_word(found))):
+        ends = [f"{name}_{side}" for side in INTERVAL]
+        if not (table[ends[0]] < table[ends[1]]).any():
+            table = table.drop(columns=ends)
+        head |= {name: word} | {end: HEADINGS[side] for end, side in zip(ends, INTERVAL, strict=True)}
+    table = table.drop(columns=["presence"] * (found.method == "map"))
+    return _table(table, len(table)) | {"head": [head[name] for name in table]}
+
+
+def _findings_of_materials(scene: Scene) -> Iterator[Finding]:
+    """Yield for each part with materials whether their probabilities can be trusted."""
+    for part, found in scene.materials.items():
+        question = f"Can the probabilities of the materials{f' of {part}' * bool(part)} be trusted?"
+        if not found.converged:
+            yield Finding("bad", question, f"No: {'; '.join(found.description.faults)}.")
+        elif found.method in MATERIALS:
+            yield Finding("open" if found.method == "map" else "good", question, MATERIALS[found.method])
 
 
 def _known_numbers(about: dict[str, Any]) -> dict[str, Any]:

@@ -6,17 +6,20 @@ import platform
 import re
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from dataclasses import asdict
 from datetime import UTC, datetime
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from mpi4py import MPI
 
 from infdim_bayes.core.distributions.base import Distribution
 from infdim_bayes.errors import InputError
 from infdim_bayes.inference.gaussian_results import BareGaussian, as_result
 from infdim_bayes.inference.optimize.map_result import map_of
+from infdim_bayes.inference.records import Record
 from infdim_bayes.inference.results import Result
 from infdim_bayes.inference.stored_fields import StoredFields
 from infdim_bayes.inference.validation.assessment import Objective
@@ -30,6 +33,7 @@ from infdim_bayes.io.results.hdf5 import RESULT
 from infdim_bayes.io.results.identity import fingerprint_of, marks_of
 from infdim_bayes.io.results.paraview import write_fields
 from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.materials.sources import materials_to_show, record_of_materials
 from infdim_bayes.runtime.collectives import on_root
 from infdim_bayes.runtime.files import flush_folder, locked, replacing
 from infdim_bayes.version import __version__
@@ -55,7 +59,8 @@ def save(
         folder: Where to write. It is made if need be.
         result: Any result, or a prior.
         title: The report's heading, such as what the parameter is.
-        numbers: Your own, such as a cross-validated error, for the summary and the report.
+        numbers: Your own, such as a cross-validated error, for the summary and the report. Any that
+            are called `materials` take the place of the library's in the summary.
 
     Raises:
         InputError: If the folder cannot be written, if a file that no `save` wrote is in the way, or if
@@ -67,16 +72,18 @@ def save(
     comm = result.comm
     if isinstance(result, StoredFields):
         on_root(comm, lambda: _keep_full_result(target))
+    marks, is_current = (Record(), True) if result.prior is None else marks_of(result, result.prior)
+    materials = materials_to_show(
+        result, may_solve=is_current
+    )  # first, since a result stores what this draws
     record, statistics = result.to_record(), result.subject.statistics_of_parameter()
-    record.vectors |= statistics
+    record |= Record({}, marks.arrays, statistics | marks.vectors) | record_of_materials(
+        materials, statistics
+    )
     parts, about = by_part(statistics), _about(result)
-    is_current = True
-    if result.prior is not None:
-        marks, is_current = marks_of(result, result.prior)
-        record.vectors |= marks.vectors
-        record.arrays |= marks.arrays
+    about["materials"] = {part: asdict(found.description) for part, found in materials.items()}
     # A MAP point keeps its own prediction, which stays right even if the model has changed since.
-    scene = scene_of(result, parts, has_fit=is_current or map_of(result.subject) is not None)
+    scene = scene_of(result, parts, materials, has_fit=is_current or map_of(result.subject) is not None)
     summary = on_root(comm, lambda: _summary(about, scene, dict(numbers or {})))
     about |= {
         "heading": title and str(title),
@@ -87,8 +94,9 @@ def save(
         draft = on_root(comm, lambda: _new_draft(target, stack))
         try:
             hdf5.write(draft / RESULT, comm, record, about)
-            for stem, part in zip(_file_stems(list(parts)), parts.values(), strict=True):
-                write_fields(comm, draft, stem, _with_variance(part))
+            for name, stem in zip(names := list(parts or materials), _file_stems(names), strict=True):
+                own = materials[name].fields() if name in materials else {}
+                write_fields(comm, draft, stem, _with_variance(parts.get(name, {})) | own)
             on_root(comm, lambda: _complete(draft, scene, about, summary))
         except InputError as error:
             on_root(comm, stack.close)
@@ -165,10 +173,25 @@ def _summary(about: dict[str, Any], scene: Scene, numbers: dict[str, Any]) -> di
     if about["assessment"]:
         summary["assessment"] = about["assessment"]
     summary |= {OWNER: __version__, "files": []}
+    if scene.materials:
+        summary |= {
+            name: value for name, value in _summary_of_materials(scene).items() if name not in numbers
+        }
     if taken := sorted(summary.keys() & numbers.keys()):
         raise InputError(f"the summary has its own {taken}; give your numbers other names")
     text = hdf5.to_json({str(name): value for name, value in numbers.items()} | summary)
     return json.loads(text, parse_constant=lambda _: None)  # JSON has no NaN or infinity
+
+
+def _summary_of_materials(scene: Scene) -> dict[str, Any]:
+    """Return the rows of all parts' materials, and how they were found. With several parts, a row names its own."""
+    summaries = {part: found.summary() for part, found in scene.materials.items()}
+    rows = [
+        ({"part": part} if len(summaries) > 1 else {}) | row
+        for part, summary in summaries.items()
+        for row in summary.pop("materials")
+    ]
+    return {"materials": rows, "materials_found": min(summaries.values(), key=lambda each: each["converged"])}
 
 
 def _with_variance(part: dict[str, Block]) -> dict[str, Block]:
@@ -201,6 +224,8 @@ def _complete(draft: Path, scene: Scene, about: dict[str, Any], summary: dict[st
 
     if scene.table is not None:
         write_table(draft / "table.csv", scene.table)
+    if scene.materials:
+        write_table(draft / "materials.csv", pd.DataFrame(_summary_of_materials(scene)["materials"]))
     if scene.fit is not None:
         write_table(draft / "fit.csv", scene.fit)
     write_report(draft, scene, about)
