@@ -245,7 +245,7 @@ class ExtendedSpace(Space):
         if other.has_parts:
             return super().transfer_from(other)
         carry = self.shown.transfer_from(other.parts[""])
-        if not (isinstance(other, ExtendedSpace) and other._layout == self._layout):
+        if not (isinstance(other, ExtendedSpace) and other.layout == self.layout):
             return lambda block: self.join({"": carry(block.by_part()[""])})
         maps = {
             name: carry if space == self.shown else space.transfer_from(other.latent[name])
@@ -257,8 +257,9 @@ class ExtendedSpace(Space):
         )
 
     @property
-    def _layout(self) -> dict[str, bool]:
-        return {name: space == self.shown for name, space in self.latent.items()}
+    def layout(self) -> list[tuple[str, bool]]:
+        """The name of each latent piece, and whether it is in the parameter's own space."""
+        return sorted((name, space == self.shown) for name, space in self.latent.items())
 
 
 def transfer_between(source: Space, target: Space) -> Operator:

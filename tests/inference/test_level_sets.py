@@ -79,3 +79,10 @@ def test_the_search_finds_three_materials_that_touch(comm, folder):
     assert_allclose(whole(bare.mean), whole(approximation.mean))
     with pytest.raises(ib.InputError, match="other materials"):
         ib.load(folder, image(comm, values={"host": 0.0, "low": -1.0}))
+
+
+def test_named_layers_are_the_list_with_names(comm):
+    named = image(comm, values={"low": -1, "host": 0, "high": 2}, thresholds=[-1, 1], width=0.2, separation=0)
+    listed = image(comm, values=[-1, 0, 2], thresholds=[-1, 1], width=0.2)
+    assert named.prior.names == ("low", "host", "high")
+    assert ib.find_map(named, **QUIET).cost == pytest.approx(ib.find_map(listed, **QUIET).cost)

@@ -24,6 +24,8 @@ from infdim_bayes.runtime.collectives import allreduce_sum
 
 BACKGROUND_SHARE = 0.75
 """The default prior probability of the first named material."""
+SEPARATION = 30.0
+"""The default of that name. It is empirical."""
 WIDTH_IN_CELLS = 1.5
 """The default width is so many standard deviations, over the number of cells across a correlated patch."""
 START_PRECISION = 1000.0
@@ -36,24 +38,25 @@ class LevelSet(TransformedPrior):
     This is the Bayesian level-set method of Iglesias, Lu and Stuart (2016), with smoothed steps. A search starts with
     wide steps, and narrows them to the `width` by itself.
 
-    Named materials each have a field, and the largest wins, so each may touch any other. A list of values gives layers
-    instead, in that order, between `thresholds` of one field.
+    Named materials each have a field, and the largest wins, so each may touch any other. With `thresholds`, or with a
+    list of values, the materials are layers of one field instead, and each touches only its neighbours in that order.
 
     Args:
-        prior: That of a level field, with no transform of its own. For named materials it is that of each one's
+        prior: That of a level field, with no transform of its own. Without layers it is that of each material's
             excess over the background, so its mean says where they are more or less likely than their `shares`.
         values: A dict from the materials' names to their values, with the background first. A value is a number,
-            or the prior of one number or of a field. Or a list of rising numbers.
-        shares: The prior probabilities of named materials. Those that are left out divide the rest equally. By
-            default the background has 0.75.
-        thresholds: For a list of values, one fewer than those, rising. The default is 0.
+            or the prior of one number or of a field. Those of layers are rising numbers, in a dict or a list.
+        shares: The prior probabilities of materials that are not layers. Those that are left out divide the rest
+            equally. By default the background has 0.75.
+        thresholds: Where the layers meet: one fewer than the values, rising. For a list the default is 0.
         width: The change of a level field over which an interface is smoothed, so that the misfit has a gradient. For
-            named materials the default follows the mesh, and for a list it is 0.1.
-        separation: How hard a search keeps named materials from mixing, in nats for each correlated patch of the level
-            fields. It is no part of the prior, so it changes MAP points and not what samplers draw.
+            a dict the default follows the mesh, and for a list it is 0.1.
+        separation: How hard a search keeps the materials from mixing, in nats for each correlated patch of the level
+            fields. It is no part of the prior, so it changes MAP points and not what samplers draw. For a dict the
+            default is 30, and for a list it is 0.
 
     Attributes:
-        names: Those of the materials. Layers are called "0", "1" and so on.
+        names: Those of the materials. Those of a list are called "0", "1" and so on.
         unknown: The names of those whose value has a prior.
         width: The one that was given, or the default.
 
@@ -72,31 +75,35 @@ class LevelSet(TransformedPrior):
         shares: Mapping[str, float] | None = None,
         thresholds: ArrayLike | None = None,
         width: float | None = None,
-        separation: float = 30.0,
+        separation: float | None = None,
     ) -> None:
-        if (cost := finite_array("separation", separation)).ndim or cost < 0:
+        is_named = isinstance(values, Mapping)
+        cost = finite_array("separation", SEPARATION * is_named if separation is None else separation)
+        if cost.ndim or cost < 0:
             raise InputError(f"separation must be a number from 0, not {separation!r}")
         self.separation = float(cost)
         self.field_prior, self.field_space = require_plain(prior), prior.space
         self._std = _typical_std(prior)
-        given = None if width is None else positive_number("width", width)
-        if isinstance(values, Mapping):
-            if thresholds is not None:
-                raise InputError("named materials take shares; thresholds go with a list of rising values")
-            self.width = given or self._default_width()
+        if width is None:
+            width = self.default_width() if is_named else 0.1
+        self.width = positive_number("width", width)
+        if isinstance(values, Mapping) and thresholds is None:
             self._set_up_named(_checked_values(values, prior), shares)
+        elif shares is not None:
+            raise InputError(
+                "shares go with a dict of materials and no thresholds, which say the same of layers"
+            )
+        elif isinstance(values, Mapping):
+            self._set_up_layers(list(_checked_values(values, prior).values()), thresholds)
+            self.names = tuple(values)
+            self.arguments = {**self.arguments, "names": self.names}
         else:
-            if shares is not None:
-                raise InputError(
-                    "shares go with a dict of named materials; a list of values takes thresholds"
-                )
-            self.width = given or 0.1
             self._set_up_layers(values, 0.0 if thresholds is None else thresholds)
 
-    def _set_up_layers(self, values: Any, thresholds: ArrayLike) -> None:
-        hint = "For values in any order, or unknown ones, give a dict of named materials"
+    def _set_up_layers(self, values: Any, thresholds: Any) -> None:
+        hint = "For values in any order, or unknown ones, give a dict of named materials and no thresholds"
         if isinstance(values, list | tuple) and any(isinstance(value, Prior) for value in values):
-            raise InputError(f"a list of values must hold numbers. {hint}")
+            raise InputError(f"the values of layers must be numbers. {hint}")
         levels, cuts = finite_array("values", values), np.atleast_1d(finite_array("thresholds", thresholds))
         if (
             levels.ndim != 1
@@ -137,7 +144,7 @@ class LevelSet(TransformedPrior):
         total = allreduce_sum(self.field_space.comm, volumes.sum())
         return volumes / max(spread**2 / total, total / self.field_space.size)
 
-    def _default_width(self) -> float:
+    def default_width(self) -> float:
         """Return a width at which the interfaces are about a cell wide."""
         space = self.field_space
         across = (space.size / allreduce_sum(space.comm, self.patches.sum())) ** (

@@ -184,6 +184,13 @@ class Steps(Transform):
         first, second = self._level_derivatives(x)
         return (gradient * np.divide(second, first, out=np.zeros_like(first), where=first > 0))[:, :, None]
 
+    def impurity(self, x: Array) -> tuple[Array, Array, Array]:
+        """Return the sum of 2 p (1 - p) over the steps p, with its derivatives, as `Mixing.impurity` does."""
+        t = (x - self._thresholds) / self._width
+        bell = 1 / (1 + t**2)
+        first, second = -t * bell**2 / self._width, (3 * t**2 - 1) * bell**3 / self._width**2
+        return bell.sum(axis=1) / 2, first.sum(axis=1)[None], second.sum(axis=1)[:, None, None]
+
     def shares(self, m: Array) -> Array:
         """Return each material's share in these values, along a new first axis."""
         return shares_between(np.log(m) if self.is_log else m, self._levels)

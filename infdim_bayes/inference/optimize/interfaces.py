@@ -99,13 +99,11 @@ class _InterfaceEvaluation(Evaluation):
         self._wells: Matrices = {}
         gradients = {name: self._x[name].space.zeros(dual=True) for name in self._parts}
         for name, part in self._parts.items():
-            self._wells[name] = np.zeros((len(part.weights), 1, 1))
-            if isinstance(steps := part.steps, Mixing):
-                value, first, second = steps.widened(WELL_WIDTH).impurity(self._x[name].array)
-                self.mixing_cost += float(allreduce_sum(steps.space.comm, part.weights @ value))
-                self._wells[name] = part.weights[:, None, None] * second
-                for rows, each in zip(steps.field_rows, first, strict=True):
-                    gradients[name].array[rows, 0] = part.weights * each
+            value, first, second = part.steps.widened(WELL_WIDTH).impurity(self._x[name].array)
+            self.mixing_cost += float(allreduce_sum(self._x[name].space.comm, part.weights @ value))
+            self._wells[name] = part.weights[:, None, None] * second
+            for rows, each in zip(part.steps.field_rows, first, strict=True):
+                gradients[name].array[rows, 0] = part.weights * each
         self._well_gradient = posterior.prior.space.join(gradients)
         self.misfit += self.mixing_cost
         self.cost += self.mixing_cost

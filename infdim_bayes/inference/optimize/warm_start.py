@@ -13,7 +13,7 @@ from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.inference.optimize.hessian_spectrum import misfit_spectrum
 from infdim_bayes.inference.results import Result, Start, WarmStart
 from infdim_bayes.linalg.blocks import Block, Operator
-from infdim_bayes.linalg.spaces import transfer_between
+from infdim_bayes.linalg.spaces import ExtendedSpace, transfer_between
 from infdim_bayes.runtime.collectives import allreduce_sum
 
 MIN_EIGENVALUE = 0.1
@@ -88,14 +88,10 @@ def _without_earlier_prior(prior: Prior, earlier: WarmStart) -> tuple[Block, Blo
     return prior.whitened_start(parameter), prior.space.zeros(0)
 
 
-def materials_of(prior: Prior) -> dict[str, tuple[object, ...]]:
+def materials_of(prior: Prior) -> dict[str, list[tuple[str, bool]]]:
     """Return what must agree in two priors, if the level fields of one are to mean the same in the other."""
     return {
-        part: (
-            each.names[1:],
-            each.unknown,
-            [space.is_field for space in getattr(each.space, "latent", {}).values()],
-        )
+        part: each.space.layout if isinstance(each.space, ExtendedSpace) else []
         for part, each in level_sets_in(prior).items()
     }
 
