@@ -7,6 +7,7 @@ The constants were tuned on benchmarks/materials.py, for the least work that lea
 """
 
 import itertools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -32,8 +33,10 @@ CORRECTED_AFTER = (2, 4, 5)
 """After these stages the model is linearised at the chains' mean, and its error is measured."""
 LENGTH, MAX_STEPS = 7.0, 24
 """The angle of a trajectory, and the most steps in which it is taken."""
-FIRST_ANGLE, ACCEPTANCE = 0.2, 0.7
+FIRST_ANGLE, ACCEPTANCE = 0.1, 0.7
 """The first step size, and the acceptance rate to which it is tuned."""
+STRAGGLER = 6.0
+"""In the warm-up, a chain is stuck if its misfit exceeds the median by so many standard deviations of a chi-square."""
 SKETCHES, MAX_RANK, LEAST_EIGENVALUE = 16, 256, 0.3
 """Each chain gives so many random rows of its Jacobian for the reference, which keeps these of their eigenpairs."""
 
@@ -45,11 +48,19 @@ class _Chains:
         self.prior, self.model, self.positions = prior, model, start[[0] * CHAINS]
         self.angles, self._keys = np.full(CHAINS, FIRST_ANGLE), map(key.at, itertools.count())
         self._solved: list[tuple[Block, Array]] = []
-        self.steps = 0
 
     @property
     def coordinates(self) -> Block:
         return self.prior.center + self.prior.root(self.positions)
+
+    def regroup(self) -> None:
+        """Move the chains that are stuck far from the data to where the others are."""
+        residuals = self.model.residuals(self.coordinates)[0]
+        misfits = self.tempering * np.sum(residuals**2, axis=0) / 2
+        is_near = misfits <= np.median(misfits) + STRAGGLER * np.sqrt(1 + len(residuals) / 2)
+        chosen = np.arange(CHAINS)
+        chosen[~is_near] = chosen[is_near][: np.sum(~is_near)]
+        self.positions, self.angles = self.positions[chosen], self.angles[chosen]
 
     def refit(self, tempering: float) -> None:
         """Take the Gaussian with the chains' mean and their mean Gauss-Newton Hessian as the reference."""
@@ -83,7 +94,6 @@ class _Chains:
         own = reference.vectors.pair(loads)
         forces = loads - prior.mass(reference.vectors @ (values / (1 + values) * (own + along)))
         squares = self.tempering * np.sum(residuals**2, axis=0) - np.sum(values * along**2, axis=0)
-        self.misfits, self.steps = np.sum(residuals**2, axis=0) / 2, self.steps + 1
         return (
             squares / 2 + reference.mean.pair(offsets)[0],
             gradients,
@@ -161,11 +171,14 @@ def refined_draws(
     with Progress(posterior.comm, "Materials", progress) as report:
         reduction = Reduction.of(features, posterior, approximation, key.at(0))
         model = LinearModel.at(features, reduction, features(approximation.center)[0])
+        # The smoothed steps may fit far worse than the prior's own, and chains cannot start far from their target.
+        model = replace(model, variances=TEMPERINGS[0] * model.offset**2)
         chains = _Chains(prior, model, approximation.gaussian.mean_position, key.at(1))
         for stage, tempering in enumerate(TEMPERINGS):
             chains.refit(tempering)
             for _ in range(stage_length):
                 chains.step(1.0)
+            chains.regroup()
             if stage in CORRECTED_AFTER:
                 chains.correct()
             report.count((stage + 1) * stage_length, total, "warm-up")

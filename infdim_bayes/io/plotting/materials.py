@@ -20,6 +20,8 @@ from infdim_bayes.runtime.checks import Array
 
 MAX_PIECES = 60_000
 """Patches are halved while they stay fewer than this, so that the interfaces within them show."""
+DOMINANT = 4
+"""A material that fills so many times as much as any other is left out of the areas' panel, to show their intervals."""
 
 
 def material_panels(scene: Scene) -> Iterator[Panel]:
@@ -36,7 +38,16 @@ def material_panels(scene: Scene) -> Iterator[Panel]:
             yield Panel("materials", titled(part, "Probabilities", doubt), caption, draw)
         table, size = found.table(), size_word(found)
         text = "" if found.method == "map" else ": median and 95 % interval"
-        draw = partial(_draw_estimates, table=table, column="area", names=names, label=size)
+        areas, label = table["area"].sort_values(), size
+        if areas.iloc[-1] > DOMINANT * areas.iloc[-2] > 0:
+            areas, label = areas.iloc[:-1], f"{size}; the rest is {names[areas.index[-1]]}"
+        draw = partial(
+            _draw_estimates,
+            table=table[table.index.isin(areas.index)],
+            column="area",
+            names=names,
+            label=label,
+        )
         caption = f"The {size} that each material fills."
         yield Panel("materials", titled(part, size.capitalize() + text, doubt), caption, draw)
         if (unknown := table["value_lower"] < table["value_upper"]).any():
@@ -164,5 +175,6 @@ def _draw_estimates(axes: Axes, table: pd.DataFrame, column: str, names: list[st
         text = f"{middle:.4g}" + (f" ({lower:.4g} to {upper:.4g})" if lower < upper else "")
         axes.text(0.02, place - 0.22, text, transform=axes.get_yaxis_transform(), fontsize="small")
     axes.set_yticks(places, [names[index] for index in table.index], parse_math=False)
-    axes.set(xlabel=label, ylim=(len(table) - 0.5, -0.6))
+    axes.set_xlabel(label, parse_math=False)
+    axes.set(ylim=(len(table) - 0.5, -0.6))
     axes.locator_params(axis="x", nbins=6)
