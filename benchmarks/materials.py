@@ -130,5 +130,5 @@ if __name__ == "__main__":
     parser.add_argument("--noise", type=float, default=0.05, help="the data are about 0.7")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    columns = {name: column for count in args.materials for name, column in calibration(count, args).items()}
-    print_table("Right, in %", columns)
+    for count in args.materials:
+        print_table("Right, in %", calibration(count, args))

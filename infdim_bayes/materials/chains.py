@@ -17,7 +17,9 @@ from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.gaussian_results import GaussianResult
 from infdim_bayes.inference.sampling.kernels.transitions import MAX_ENERGY_ERROR
-from infdim_bayes.linalg.blocks import Block, slices
+from infdim_bayes.inference.sampling.mcmc import KEPT_BYTES
+from infdim_bayes.inference.sampling.traces import MIN_DRAWS
+from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.eigen import principal_axes
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.materials.features import Features
@@ -160,7 +162,9 @@ def _mean_of(block: Block) -> Block:
 def refined_draws(
     approximation: GaussianResult, count: int, seed: int, progress: bool
 ) -> tuple[Block, dict[str, Any]]:
-    """Return at least so many draws, with the chains side by side, and the numbers that describe the work.
+    """Make so many draws, and return those that are kept and the numbers that describe the work.
+
+    The chains stand side by side. Draws are thinned where they would take more memory than those of `sample` do.
 
     Raises:
         SolveError: If the model fails at the approximation's centre, or at most of the draws.
@@ -182,19 +186,33 @@ def refined_draws(
             if stage in CORRECTED_AFTER:
                 chains.correct()
             report.count((stage + 1) * stage_length, total, "warm-up")
-        draws, acceptances = prior.space.zeros(length * CHAINS), []
-        for done, part in enumerate(slices(draws.width, CHAINS), 1):
+        stride = min(
+            int(np.ceil(length * CHAINS * prior.center.nbytes / KEPT_BYTES)), max(length // MIN_DRAWS, 1)
+        )
+        kept, acceptances = [], []
+        for done in range(1, length + 1):
             acceptances.append(chains.step(0.2))
-            draws.array[:, part] = prior.physical(chains.coordinates).array
+            if done % stride == 0:
+                kept.append(prior.physical(chains.coordinates))
             report.count(total - length + done, total, "transitions")
-        model = chains.model
-        errors = model.errors(*chains.solve())
-    ratios = (1 + errors**2) / (1 + model.variances[:, None])
-    return draws, {
-        "seed": seed,
-        "chains": CHAINS,
-        "acceptance": float(np.mean(acceptances)),
+        numbers = {"seed": seed, "chains": CHAINS, "acceptance": float(np.mean(acceptances))} | _fit_of(
+            chains
+        )
+    return Block.join(kept), numbers
+
+
+def _fit_of(chains: _Chains) -> dict[str, Any]:
+    """Return how well the chains' last states fit the data, and how well their model does there, by true solves."""
+    model, (features, residuals) = chains.model, chains.solve()
+    errors, variances = model.errors(features, residuals), 1 + model.variances[:, None]
+
+    def root_mean(squares: Array) -> float:
+        return float(np.sqrt(squares.mean())) if squares.size else 0.0
+
+    return {
         "combinations": len(errors),
-        "linear_error": float(np.sqrt(np.mean(errors**2))) if errors.size else 0.0,
-        "error_ratio": float(np.sqrt(np.mean(ratios))) if errors.size else 1.0,
+        "failures": CHAINS - features.width,
+        "rms_residual": root_mean(residuals**2 / variances),
+        "linear_error": root_mean(errors**2),
+        "error_ratio": root_mean((1 + errors**2) / variances),
     }

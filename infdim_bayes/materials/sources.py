@@ -1,6 +1,7 @@
 """The materials of each kind of result, and how those are stored."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from infdim_bayes.core.distributions.level_sets import LevelSet, level_sets_in
 from infdim_bayes.core.distributions.low_rank import Approximation, LowRankGaussian
 from infdim_bayes.core.distributions.marginals import marginal_variances
 from infdim_bayes.core.distributions.prior import Prior, volumes_of
-from infdim_bayes.errors import InputError, SolveError
+from infdim_bayes.errors import InputError, ignoring_failures
 from infdim_bayes.inference.gaussian.divergence import gaussian_of
 from infdim_bayes.inference.gaussian_results import GaussianResult, as_result
 from infdim_bayes.inference.monte_carlo import MIN_DRAWS
@@ -22,12 +23,10 @@ from infdim_bayes.inference.optimize.map_result import MapResult
 from infdim_bayes.inference.records import Record
 from infdim_bayes.inference.results import NOT_CONVERGED, Result
 from infdim_bayes.inference.sampling.smoother.result import EnsembleDraws
-from infdim_bayes.inference.sampling.traces import Diagnostics
 from infdim_bayes.inference.stored_fields import StoredFields
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.materials.areas import Areas, winners
-from infdim_bayes.materials.chains import refined_draws
 from infdim_bayes.materials.probabilities import (
     Basis,
     DrawnMaterials,
@@ -36,17 +35,11 @@ from infdim_bayes.materials.probabilities import (
     of_largest,
     reader,
 )
+from infdim_bayes.materials.refinement import DRAWS, judged, kept_draws
 from infdim_bayes.materials.result import Description, Materials
 from infdim_bayes.runtime.checks import Array, whole_number
 from infdim_bayes.runtime.collectives import allreduce_sum, require_same
 
-DRAWS = 400
-"""The default number of draws for a Gaussian. A probability from so many independent ones is within 0.025."""
-MAX_RHAT = 1.5
-"""The limit of R-hat for the areas and values of refining chains. It is lenient, because they are many and short, and
-their own errors average out. It was tuned on benchmarks/materials.py."""
-MAX_ERROR_RATIO = 2.0
-"""The most by which their linear model's last errors may exceed those that were allowed for. It is by judgement."""
 STORED = "materials"
 """The name under which a result's file has its materials."""
 UNCALIBRATED = "the Gaussian's own probabilities of a level set are not calibrated"
@@ -122,7 +115,7 @@ def _faults_of(result: Result) -> list[str]:
         faults.append(diagnosis.removeprefix(f"{NOT_CONVERGED}: "))
     if isinstance(result, EnsembleDraws):
         faults.append(
-            "the smoother's members rest on a linear fit, so their probabilities are not calibrated"
+            "the smoother's members rest on a linear fit, so their probabilities need not be calibrated"
         )
     return faults
 
@@ -208,50 +201,31 @@ def _refined(
     seed: int | None,
     progress: bool,
 ) -> Materials:
-    """Return the materials of the chains that refine an approximation, which keeps the last such draws."""
-    kept = result.material_draws
-    settings = {"draws": DRAWS, "seed": 0} if kept is None else kept.numbers["material_settings"]
-    wanted = settings | {
-        name: int(each) for name, each in (("draws", count), ("seed", seed)) if each is not None
-    }
-    if kept is None or wanted != settings:
-        draws, numbers = refined_draws(result, wanted["draws"], wanted["seed"], progress)
-        sections = {"material_settings": wanted, "material_chains": numbers}
-        kept = result.material_draws = Record(sections, {}, {"material_draws": draws})
-    draws, numbers = kept.vectors["material_draws"], kept.numbers["material_chains"]
+    """Return the materials of the chains that refine an approximation."""
+    draws, numbers = kept_draws(result, count, seed, progress)
     drawn = DrawnMaterials(level_set, part, np.full(draws.width, 1 / draws.width), draws.__getitem__)
-    found = _of_draws(drawn, "linearized", [], numbers)
-    traces = np.hstack([found.areas, found.values]).reshape(-1, numbers["chains"], 2 * len(found.names))
-    diagnostics, faults = Diagnostics({"": traces.swapaxes(0, 1)}), _faults_of(result)
-    if diagnostics.max_rhat > MAX_RHAT:
-        faults.append(f"the chains disagree, with an R-hat of {diagnostics.max_rhat:.2f}; raise draws")
-    if numbers["error_ratio"] > MAX_ERROR_RATIO:
-        faults.append(
-            f"the linearised model errs by {numbers['error_ratio']:.2g} times what was allowed for; "
-            "raise draws, or use sample"
-        )
-    judged = (
-        {"max_rhat": diagnostics.max_rhat, "min_ess": diagnostics.min_ess} if diagnostics.can_judge else {}
+    found = _of_draws(drawn, "linearized", [])
+    faults, diagnostics = judged(found, numbers)
+    return found.described(
+        replace(found.description, faults=_faults_of(result) + faults, numbers=numbers | diagnostics)
     )
-    return found.described(replace(found.description, faults=faults, numbers=numbers | judged))
 
 
-def materials_to_show(result: Result, *, may_solve: bool = True) -> dict[str, Materials]:
+def materials_to_show(result: Result) -> dict[str, Materials]:
     """Return the materials of each part that has any, as far as the result can give them. Collective.
 
-    A Gaussian is not refined if its model fails, or unless it `may_solve` that model.
+    An approximation whose model fails, or has changed, gives its own.
     """
     if isinstance(result, Materials):
         return {"": result}
     subject, shown = result.subject, {}
-    if isinstance(draws := subject.distribution, Empirical) and len(draws.draws) < MIN_DRAWS:
-        return {}
-    refine = may_solve or (isinstance(subject, GaussianResult) and subject.material_draws is not None)
     for part in _parts_with_materials(subject):
-        try:
-            shown[part] = subject.materials(part, refine=refine)
-        except SolveError:
-            shown[part] = subject.materials(part, refine=(refine := False))
+        if isinstance(subject, GaussianResult):
+            with ignoring_failures():
+                shown[part] = _materials(subject, part, None, None, True, True)
+        if part not in shown:
+            with suppress(InputError):  # too few draws were kept
+                shown[part] = _materials(subject, part, None, None, False, False)
     return shown
 
 

@@ -16,6 +16,7 @@ from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.inference.sampling.smc import Particles
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
+from infdim_bayes.materials import chains
 from infdim_bayes.materials.areas import Areas
 from infdim_bayes.materials.features import Features
 from infdim_bayes.materials.linearized import LinearModel, Reduction
@@ -291,10 +292,26 @@ def test_materials_are_drawn_in_any_dimension(comm, shape):
 def test_samplers_give_their_own_draws_or_say_why_not(tmp_path):
     prior = ib.LevelSet(ib.Gaussian(np.zeros(2), std=1), {"a": 0.0, "b": 2.0}, shares={"b": 0.5})
     posterior = ib.Posterior(prior, ib.CallableModel(lambda m: m), ib.GaussianNoise([1.5, 0.2], std=1))
-    chains = ib.sample(posterior, 40, seed=0, method="pcn", warmup=10)
-    assert chains.materials().probabilities()["b"] == pytest.approx((chains.draws.array > 1).mean(axis=0))
-    assert "not calibrated" in ib.ensemble_smoother(posterior, 30, seed=0).materials().diagnosis
+    run = ib.sample(posterior, 40, seed=0, method="pcn", warmup=10)
+    assert run.materials().probabilities()["b"] == pytest.approx((run.draws.array > 1).mean(axis=0))
+    assert "not be calibrated" in ib.ensemble_smoother(posterior, 30, seed=0).materials().diagnosis
     forgetful = ib.sample(posterior, 10, seed=0, method="pcn", warmup=0, keep_every=0)
     with pytest.raises(ib.InputError, match="keep_every"):
         forgetful.materials()
     ib.save(tmp_path, forgetful)
+
+
+@pytest.mark.thorough
+def test_a_refinement_says_when_it_cannot_be_trusted(tmp_path, monkeypatch):
+    gain, prior = [1.0], ib.LevelSet(ib.Gaussian(np.zeros(3), std=1), [0, 2], width=0.5)
+    model = ib.CallableModel(lambda m: gain[0] * m)
+    result = ib.laplace(ib.Posterior(prior, model, ib.GaussianNoise([3.0, -1.0, 3.0], std=0.2)))
+    monkeypatch.setattr(chains, "KEPT_BYTES", 3 * 8 * 128)
+    found = result.materials(draws=256)
+    assert "miss the data" in found.diagnosis and len(found.weights) == 128
+    assert "too short" in result.materials(draws=64).diagnosis
+    gain[0], result.material_draws = 2.0, None
+    with pytest.raises(ib.InputError, match="has changed"):
+        result.materials()
+    ib.save(tmp_path, result)
+    assert "are not calibrated" in (tmp_path / "report.html").read_text()

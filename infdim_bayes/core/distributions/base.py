@@ -111,7 +111,8 @@ class HasMaterials:
             The `Materials`.
 
         Raises:
-            InputError: If there is no such level set, or a sampler has kept too few draws.
+            InputError: If there is no such level set, a sampler has kept too few draws, or an approximation's model
+                has changed.
             SolveError: If the model fails at most of the draws that refine an approximation.
         """
         return materials_of(self, part, draws, seed, refine, progress)

@@ -73,9 +73,7 @@ def save(
     if isinstance(result, StoredFields):
         on_root(comm, lambda: _keep_full_result(target))
     marks, is_current = (Record(), True) if result.prior is None else marks_of(result, result.prior)
-    materials = materials_to_show(
-        result, may_solve=is_current
-    )  # first, since a result stores what this draws
+    materials = materials_to_show(result)  # first, since a result stores what this draws
     record, statistics = result.to_record(), result.subject.statistics_of_parameter()
     record |= Record({}, marks.arrays, statistics | marks.vectors) | record_of_materials(
         materials, statistics
