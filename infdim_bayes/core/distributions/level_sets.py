@@ -24,7 +24,7 @@ from infdim_bayes.runtime.collectives import allreduce_sum
 
 BACKGROUND_SHARE = 0.75
 """The default prior probability of the first named material."""
-SEPARATION = 30.0
+SEPARATION = 100.0
 """The default of that name. It is empirical."""
 WIDTH_IN_CELLS = 1.5
 """The default width is so many standard deviations, over the number of cells across a correlated patch."""
@@ -53,7 +53,7 @@ class LevelSet(TransformedPrior):
             a dict the default follows the mesh, and for a list it is 0.1.
         separation: How hard a search keeps the materials from mixing, in nats for each correlated patch of the level
             fields. It is no part of the prior, so it changes MAP points and not what samplers draw. For a dict the
-            default is 30, and for a list it is 0.
+            default is 100, and for a list it is 0.
 
     Attributes:
         names: Those of the materials. Those of a list are called "0", "1" and so on.
@@ -66,6 +66,8 @@ class LevelSet(TransformedPrior):
     """
 
     transform: Steps | Mixing
+    names: tuple[str, ...]
+    unknown: tuple[str, ...]
 
     def __init__(
         self,
@@ -113,8 +115,8 @@ class LevelSet(TransformedPrior):
             raise InputError(
                 f"values and thresholds must both rise, and there must be one more value than thresholds. {hint}"
             )
-        self.names: tuple[str, ...] = tuple(map(str, range(len(levels))))
-        self.unknown: tuple[str, ...] = ()
+        self.names = tuple(map(str, range(len(levels))))
+        self.unknown = ()
         super().__init__(self.field_prior, Steps(levels, cuts, self.width, self._std))
         self.arguments = {
             "prior": self.field_prior,
@@ -203,6 +205,13 @@ class LevelSet(TransformedPrior):
         else:
             values = steps.all_values(steps.inputs(parameters.array)[steps.fields :])
         return [np.broadcast_to(each, (len(each), parameters.width)) for each in values]
+
+    def first_guess(self) -> Block:
+        """Return the whitened start of a search by default, at which materials with equal priors differ."""
+        if not isinstance(steps := self.transform, Mixing) or not steps.unknown:
+            return self.space.zeros()
+        inputs = [*steps.inputs(self.center.array)[: steps.fields], *steps.typical_inputs()[steps.fields :]]
+        return self.whiten(self.center.like(steps.joined(None, inputs)) - self.center)
 
     def whitened_start(self, parameter: Block) -> Block:
         """Return smooth level fields that put the material with the nearest value at each place of an image.

@@ -7,7 +7,7 @@ its tails fall by a power, so that a misfit pulls on the fields far from an inte
 
 import copy
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 from scipy.special import ndtri
@@ -105,8 +105,29 @@ class Mixing(Transform):
         self.field_rows = [rows for rows, _ in self._pieces[1 : len(values)]]
         self.unknown = {index: value for index, value in enumerate(values) if isinstance(value, Prior)}
         self.is_log = all_ranks(space.comm, all([_is_positive(value) for value in values]))
+        centres = [prior.center.array for prior in self.unknown.values()]
+        self._background = self.levels(self.physical_values([np.zeros((1, 1))] * self.fields + centres))[0]
+        self._usual_squares = {
+            index: self._mean_square_contrast(prior) for index, prior in self.unknown.items()
+        }
+        stds = [
+            np.sqrt(allreduce_sum(each.space.comm, each.variances.sum()) / each.space.size)
+            for each in self.unknown.values()
+        ]
+        self.scales = np.array([std] * self.fields + [each or 1.0 for each in stds])
         self._correlation = np.eye(len(space.latent))
         self._correlation[: self.fields, : self.fields] = level_correlation(self.fields)
+
+    def _mean_square_contrast(self, prior: Prior) -> Array:
+        """Return the prior's mean of a level's squared difference from the background's median, by three points."""
+        x = prior.center.array + np.sqrt(3 * prior.variances)[:, None] * [-1.0, 0.0, 1.0]
+        value = prior.transform(x) if prior.transform else x
+        squares = ((np.log(value) if self.is_log else value) - self._background) ** 2 @ [
+            [1 / 6],
+            [2 / 3],
+            [1 / 6],
+        ]
+        return np.where(squares > 0, squares, 1.0)
 
     def inputs(self, rows: Array) -> list[Array]:
         """Return the latent pieces of these rows. That of one number has one row, on every rank."""
@@ -123,16 +144,6 @@ class Mixing(Transform):
             if piece is not None and own.stop > own.start:
                 rows[own] = piece
         return rows
-
-    def summed(self, terms: Sequence[Array]) -> list[Array]:
-        """Apply the transpose of spreading each input over all places."""
-        pairs = zip(self.space.latent.values(), terms, strict=True)
-        return [
-            term
-            if own == self.space.shown
-            else allreduce_sum(self.space.comm, term.sum(axis=0, keepdims=True))
-            for own, term in pairs
-        ]
 
     def scores(self, inputs: Sequence[Array]) -> Array:
         """Return the materials' scores, along a new first axis."""
@@ -187,35 +198,79 @@ class Mixing(Transform):
         wide.width = max(self.width, relative_width * self._std)
         return wide
 
-    def bends(self, x: Array, gradient: Array) -> Array:
-        """Return the part of a function's Hessian in x that is due to the steps, from its gradient in x.
+    def summed(self, terms: Sequence[Array]) -> list[Array]:
+        """Apply the transpose of spreading each input over all places."""
+        pairs = zip(self.space.latent.values(), terms, strict=True)
+        return [
+            term
+            if own == self.space.shown
+            else allreduce_sum(self.space.comm, term.sum(axis=0, keepdims=True))
+            for own, term in pairs
+        ]
 
-        It is a matrix at each place, between the level fields there.
+    def gathered(self, terms: Sequence[Array]) -> Array:
+        """Return the rows that have the `summed` terms for the inputs."""
+        return self.joined(None, self.summed(terms))
+
+    def apply(self, matrices: Array, directions: Array) -> Array:
+        """Apply the sum of a matrix between the inputs at each place."""
+        inputs = np.stack(np.broadcast_arrays(*self.inputs(directions)), axis=1)
+        return self.gathered(list((matrices @ inputs).transpose(1, 0, 2)))
+
+    def bends(self, x: Array, gradient: Array) -> Array:
+        """Return the part of a function's Hessian in x that is due to this map, from its gradient in x.
+
+        It is a matrix at each place, between the inputs there.
         """
-        slopes, count = self.slopes(x), self.fields
-        first, pulls = slopes.first[:count], np.array([gradient[rows] for rows in self.field_rows])
+        slopes = self.slopes(x)
+        first, pulls = slopes.first[: self.fields], np.array([gradient[rows] for rows in self.field_rows])
         squares = np.sum(first**2, axis=0)
         weights = np.divide(
             np.sum(first * pulls, axis=0), squares, out=np.zeros_like(squares), where=squares > 0
         )
-        return (weights * slopes.second[:count, :count])[..., 0].transpose(2, 0, 1)
+        return (weights * slopes.second)[..., 0].transpose(2, 0, 1)
 
     def impurity(self, x: Array) -> tuple[Array, Array, Array]:
-        """Return 1 less the sum of the squared shares at each place, with its derivatives in the level fields there."""
-        shares = self.shares([x[rows] for rows in self.field_rows])
-        changes = shares.rates[:, None] * shares.projection
-        second = shares.hessian(-2 * shares.values) - 2 * np.einsum("kinc,kjnc->ijnc", changes, changes)
-        first = shares.gradient(-2 * shares.values)
-        return 1 - np.sum(shares.values**2, axis=0)[:, 0], first[..., 0], second[..., 0].transpose(2, 0, 1)
+        """Return the sum of c p (1 - p) over the shares p at each place, with its derivatives in the inputs there.
+
+        The factor c is 1, or for an unknown value its squared contrast with the background, over the prior's mean of
+        that. Otherwise a value far too large, at a small share, would cost no more than a right one.
+        """
+        slopes, count = self.slopes(x), self.fields
+        shares, size = slopes.shares, len(self.space.latent)
+        p, changes = shares.values, shares.rates[:, None] * shares.projection
+        factors, first = np.ones_like(p), np.zeros((size, *p.shape[1:]))
+        second = np.zeros((size, *first.shape))
+        for row, (index, (slope, bend)) in enumerate(slopes.value_derivatives.items(), count):
+            if index:
+                contrast, usual = slopes.levels[index] - self._background, self._usual_squares[index]
+                factors[index], rise = contrast**2 / usual, 2 * contrast * slope / usual
+                first[row] = rise * p[index] * (1 - p[index])
+                second[row, row] = 2 * (slope**2 + contrast * bend) / usual * p[index] * (1 - p[index])
+                second[row, :count] = second[:count, row] = rise * (1 - 2 * p[index]) * changes[index]
+        first[:count] = shares.gradient(factors * (1 - 2 * p))
+        second[:count, :count] = shares.hessian(factors * (1 - 2 * p))
+        second[:count, :count] -= 2 * np.einsum("knc,kinc,kjnc->ijnc", factors, changes, changes)
+        return np.sum(factors * p * (1 - p), axis=0)[:, 0], first[..., 0], second[..., 0].transpose(2, 0, 1)
 
     def has_inputs(self, m: Array) -> bool:
         """Return whether these rows are an image of this map, and not a user's value of the parameter alone."""
         return not all_ranks(self.space.comm, not any(each.any() for each in self.inputs(m)))
 
     def typical_inputs(self) -> list[Array]:
-        """Return the inputs with zero level fields, and with the unknown values at their medians."""
-        zeros = np.zeros((self.space.shown.local_size, 1))
-        return [zeros] * self.fields + [prior.center.array for prior in self.unknown.values()]
+        """Return the inputs with zero level fields, and with the unknown values at their medians.
+
+        Numbers with the same median are spread over their priors' quantiles, so that each material is another.
+        """
+        priors = list(self.unknown.values())
+        medians = [
+            None if each.space.size > 1 else each.physical(each.center).array.item() for each in priors
+        ]
+        inputs = [np.zeros((self.space.shown.local_size, 1))] * self.fields
+        for index, (prior, median) in enumerate(zip(priors, medians, strict=True)):
+            level = 0.5 if median is None else (medians[:index].count(median) + 0.5) / medians.count(median)
+            inputs.append(prior.center.array + ndtri(level) * np.sqrt(prior.variances)[:, None])
+        return inputs
 
     def shares_in(self, parameter: Array) -> tuple[Array, Array]:
         """Return the shares of the two materials whose typical values are nearest, and whether they give this one."""
@@ -299,11 +354,11 @@ class _MixingSlopes(Slopes):
         self._mixing, self._inputs = mixing, mixing.inputs(x)
 
     @cached_property
-    def _shares(self) -> Shares:
+    def shares(self) -> Shares:
         return self._mixing.shares(self._inputs)
 
     @cached_property
-    def _levels(self) -> Array:
+    def levels(self) -> Array:
         mixing = self._mixing
         levels = mixing.levels(mixing.physical_values(self._inputs))
         return np.array([np.broadcast_to(each, self._inputs[0].shape) for each in levels])
@@ -323,20 +378,18 @@ class _MixingSlopes(Slopes):
     @cached_property
     def _outer(self) -> Array | float:
         """The derivative of the parameter in the mixed level."""
-        return np.exp(np.sum(self._levels * self._shares.values, axis=0)) if self._mixing.is_log else 1.0
+        return np.exp(np.sum(self.levels * self.shares.values, axis=0)) if self._mixing.is_log else 1.0
 
     @cached_property
     def first(self) -> Array:
-        by_value = [
-            first * self._shares.values[index] for index, (first, _) in self.value_derivatives.items()
-        ]
-        return np.array([*self._shares.gradient(self._levels), *by_value])
+        by_value = [first * self.shares.values[index] for index, (first, _) in self.value_derivatives.items()]
+        return np.array([*self.shares.gradient(self.levels), *by_value])
 
     @cached_property
     def second(self) -> Array:
-        count, shares = self._mixing.fields, self._shares
+        count, shares = self._mixing.fields, self.shares
         second = np.zeros((len(self.first), *self.first.shape))
-        second[:count, :count] = shares.hessian(self._levels)
+        second[:count, :count] = shares.hessian(self.levels)
         for row, (index, (first, bend)) in enumerate(self.value_derivatives.items(), count):
             second[row, :count] = second[:count, row] = first * shares.rates[index] * shares.projection[index]
             second[row, row] = bend * shares.values[index]
@@ -353,19 +406,11 @@ class _MixingSlopes(Slopes):
 
     def pull(self, duals: Array) -> Array:
         weights = self._outer * self._parameter_rows(duals)
-        return self._mixing.joined(None, self._mixing.summed([first * weights for first in self.first]))
+        return self._mixing.gathered([first * weights for first in self.first])
 
     def hessian(self, weights: Array) -> RowOperator:
         mixing, second = self._mixing, self.second
         if mixing.is_log:
             second = second + self.first[:, None] * self.first
-        matrices = self._outer * self._parameter_rows(weights) * second
-
-        def apply(directions: Array) -> Array:
-            inputs = mixing.inputs(directions)
-            terms = [
-                sum(entry * change for entry, change in zip(row, inputs, strict=True)) for row in matrices
-            ]
-            return mixing.joined(None, mixing.summed(terms))
-
-        return apply
+        matrices = (self._outer * self._parameter_rows(weights) * second)[..., 0].transpose(2, 0, 1)
+        return partial(mixing.apply, matrices)

@@ -150,6 +150,7 @@ class Steps(Transform):
 
     def __init__(self, values: Array, thresholds: Array, width: float, std: float) -> None:
         self._std, self.relative_width, self.field_rows = std, width / std, [slice(None)]
+        self.scales = np.array([std])
         self._values, self._thresholds, self._width, self.is_log = values, thresholds, width, values[0] > 0
         self._levels = np.log(values) if self.is_log else values
 
@@ -175,6 +176,14 @@ class Steps(Transform):
     def widened(self, relative_width: float) -> "Steps":
         width = max(self._width, relative_width * self._std)
         return Steps(self._values, self._thresholds, width, self._std)
+
+    def gathered(self, terms: Sequence[Array]) -> Array:
+        """Return the rows that have these terms for the one input of each place, as `Mixing.gathered` does."""
+        return terms[0]
+
+    def apply(self, matrices: Array, directions: Array) -> Array:
+        """Apply a matrix of one entry at each place, as `Mixing.apply` does."""
+        return matrices[:, 0] * directions
 
     def bends(self, x: Array, gradient: Array) -> Array:
         """Return the part of a function's Hessian in x that is due to the steps, from its gradient in x.

@@ -9,6 +9,7 @@ import pandas as pd
 from numpy.typing import ArrayLike
 
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
+from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.models.base import Model
 from infdim_bayes.core.posterior import Posterior
@@ -22,7 +23,7 @@ from infdim_bayes.inference.results import Result
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.eigen import gram
 from infdim_bayes.linalg.random import Key, Stream
-from infdim_bayes.linalg.spaces import ArraySpace
+from infdim_bayes.linalg.spaces import ArraySpace, ExtendedSpace
 from infdim_bayes.runtime.checks import Array, finite_array, whole_number
 from infdim_bayes.runtime.collectives import allreduce_sum, on_root
 from infdim_bayes.runtime.progress import Progress
@@ -256,8 +257,13 @@ def _volume_weights(prior: Prior, candidates: Model, part: str | None) -> Array:
     space, names = prior.space, list(prior.space.parts)
     if (name := names[0] if part is None and len(names) == 1 else part) is None or name not in names:
         raise InputError(f"the mean variance is that of one part; pass part=, as one of {names}")
-    volumes = Block(space, prior.volumes()).by_part()[name]
-    if regions := _region_volumes(candidates, name):
+    if (level_set := level_sets_in(prior).get(name)) and isinstance(own := level_set.space, ExtendedSpace):
+        volumes = own.zeros()  # the Gaussian coordinate is the level fields
+        for rows in level_set.transform.field_rows:
+            volumes.array[rows, 0] = level_set.field_prior.volumes()
+    else:
+        volumes = Block(space, prior.volumes()).by_part()[name]
+    if (regions := _region_volumes(candidates, name)) and volumes.space == space.parts[name]:
         volumes = volumes.like(regions[0])
     weights = space.join({name: volumes}).array[:, 0]
     return weights / allreduce_sum(space.comm, weights.sum())

@@ -13,9 +13,10 @@ from infdim_bayes.inference.optimize.interfaces import InterfaceNewton, mixing_c
 from infdim_bayes.inference.optimize.line_search import line_search
 from infdim_bayes.inference.optimize.map_result import Iterate, MapResult, map_of
 from infdim_bayes.inference.optimize.narrowing import (
-    COLD_WIDTH,
+    RATIO,
     WARM_WIDTH,
     Stage,
+    first_guess,
     is_settled,
     relative_width,
 )
@@ -156,10 +157,14 @@ class _Search:
     def begin(cls, posterior: Posterior, start: Start | Block, rtol: float, kind: type[Direction]) -> Self:
         """Return a new search, which keeps all that an earlier result knows."""
         space, earlier = posterior.prior.space, map_of(start)
-        guess, factor = (space.zeros(), space.zeros(0)) if start is None else warm_start(posterior, start)
+        guess, factor = (
+            (first_guess(posterior), space.zeros(0)) if start is None else warm_start(posterior, start)
+        )
         is_cold = start is None or isinstance(start, Block)
-        reference = None if start is None else _gradient_at_mean(posterior, earlier)
-        stage = Stage(posterior, COLD_WIDTH if is_cold else _warm_width(posterior, guess, earlier, reference))
+        stage = Stage.first(posterior)
+        reference = None if start is None else _gradient_at_mean(stage, earlier)
+        if not is_cold:
+            stage = stage.at_width(_warm_width(stage, guess, earlier, reference))
         here = _evaluate_near(stage.posterior, guess)
         rule = StoppingRule(rtol, here.gradient_norm if reference is None else reference)
         direction = kind(NewtonSystem(rule, Preconditioner.of(factor, posterior.prior.mass)), {})
@@ -177,7 +182,7 @@ class _Search:
         """Return the search whose `state` a checkpoint kept."""
         rule = StoppingRule(rtol, state["reference"], state.get("noise"))
         direction = kind(NewtonSystem(rule, state["preconditioner"], state["share"]), state)
-        stage = Stage(posterior, state.get("width", 0.0))
+        stage = Stage.first(posterior).at_width(state.get("width", 0.0))
         run = cls(_evaluate(stage.posterior, state["whitened"]), direction, state["history"], stage)
         run.rtol_met, run.coarse_cost = state.get("rtol_met"), state.get("minimum")
         return run
@@ -242,7 +247,7 @@ class _Search:
         with suppress(SolveError):
             if self._step() and not is_settled(before, self.here, tempering):
                 return
-        self.stage = self.stage.next()
+        self.stage = self.stage.at_width(RATIO * self.stage.width)
         with self.here:
             self.here = _evaluate(self.stage.posterior, self.here.whitened, self.here)
         self.direction.forget_curvature()
@@ -361,26 +366,25 @@ def _evaluate_near(posterior: Posterior, whitened: Block) -> Evaluation:
         raise
 
 
-def _gradient_at_mean(posterior: Posterior, earlier: MapResult | None) -> float | None:
+def _gradient_at_mean(first: Stage, earlier: MapResult | None) -> float | None:
     """Return the gradient's norm at the prior mean, or None if the model fails there."""
+    posterior = first.target
     if earlier is not None and (earlier.posterior is posterior or _is_refinement(posterior, earlier)):
         return earlier.reference_gradient
     try:
-        with Stage(posterior, COLD_WIDTH).posterior.at(posterior.prior.space.zeros()) as mean:
+        with first.posterior.at(first_guess(posterior)) as mean:
             return mean.gradient_norm
     except SolveError:
         return None  # a start may be what makes the model solvable
 
 
-def _warm_width(
-    posterior: Posterior, guess: Block, earlier: MapResult | None, reference: float | None
-) -> float:
+def _warm_width(first: Stage, guess: Block, earlier: MapResult | None, reference: float | None) -> float:
     """Return the relative width of a level set's steps with which a search from a user's start begins."""
-    if Stage(posterior, WARM_WIDTH).is_last:
+    if first.at_width(WARM_WIDTH).is_last:
         return 0.0
-    if earlier is not None and earlier.converged and _has_same_data(posterior, earlier):
+    if earlier is not None and earlier.converged and _has_same_data(first.target, earlier):
         return min(relative_width(earlier.posterior), WARM_WIDTH)
-    with suppress(SolveError), Stage(posterior, 0.0).posterior.at(guess) as here:
+    with suppress(SolveError), first.at_width(0.0).posterior.at(guess) as here:
         if here.gradient_norm < NEARLY_THERE * (reference or 0.0):
             return 0.0
     return WARM_WIDTH

@@ -2,11 +2,12 @@
 
 The posterior's own cost is degenerate (Dunbar, Dunlop, Elliott, Hoang and Stuart 2020). For a few nats the level
 fields can tie over a whole region, where the smoothed steps then give any values and fit the noise. Hardly any draw
-is like that, since such fields fill almost no volume, but a density does not see volume. So for named materials the
+is like that, since such fields fill almost no volume, but a density does not see volume. So the
 search adds a *mixing cost*, the double well of a phase-field model: the integral of 1 less the squared shares.
 """
 
 import copy
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
@@ -17,6 +18,7 @@ from infdim_bayes.core.distributions.level_sets import LevelSet, level_sets_in
 from infdim_bayes.core.distributions.mixing import Mixing
 from infdim_bayes.core.distributions.transforms import Steps
 from infdim_bayes.core.posterior import Curvature, Evaluation, Posterior
+from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.optimize.directions import NewtonCG
 from infdim_bayes.inference.optimize.line_search import Proposal, tempered_cost
 from infdim_bayes.inference.optimize.newton_system import NewtonSystem
@@ -31,11 +33,18 @@ WELL_WIDTH = 0.3
 
 A narrower well would pin the interfaces between the nodes.
 """
+MAX_WELL = 2.0
+"""The factor on the mixing cost, summed over all patches, is at most so many times the misfit that is to be explained.
+
+So a faint inclusion is not erased for the cost of its interface.
+"""
+FULL_WELL = 0.25
+"""With wider steps than this the mixing cost is less, so that a material can still appear where it has no foothold."""
 LEAST_RAISED_DAMPING, UNDAMPED = 0.03, 0.01
 """Damping that must rise goes to the first at least. Below the second, the model's own second derivatives are used."""
 
 type Matrices = dict[str, Array]
-"""For each level set, a matrix between its level fields at each owned place."""
+"""For each level set, a matrix between its level fields and unknown values at each owned place."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +55,10 @@ class _Part:
     weights: Array
 
     @staticmethod
-    def of(prior: LevelSet, width: float, data: int) -> "_Part":
-        """Mixing everywhere costs no more than fitting the noise of all `data` could gain."""
+    def of(prior: LevelSet, width: float, signal: float) -> "_Part":
         total = float(allreduce_sum(prior.space.comm, prior.patches.sum()))
-        return _Part(prior.transform.widened(width), min(prior.separation, data / total) * prior.patches)
+        strength = min(prior.separation, MAX_WELL * signal / total) * (FULL_WELL / max(width, FULL_WELL)) ** 2
+        return _Part(prior.transform.widened(width), strength * prior.patches)
 
 
 class _SearchPosterior(Posterior):
@@ -59,12 +68,14 @@ class _SearchPosterior(Posterior):
         return _InterfaceEvaluation(self, whitened, near)
 
 
-def with_steps_of(posterior: Posterior, width: float) -> Posterior:
-    """Return the posterior with the mixing cost, and with no step narrower than so many standard deviations."""
+def with_steps_of(posterior: Posterior, width: float, signal: float) -> Posterior:
+    """Return the posterior with the mixing cost, and with no step narrower than so many standard deviations.
+
+    Args:
+        signal: What `signal_of` gives.
+    """
     prior = posterior.prior
-    parts = {
-        name: _Part.of(each, width, posterior.forward.size) for name, each in level_sets_in(prior).items()
-    }
+    parts = {name: _Part.of(each, width, signal) for name, each in level_sets_in(prior).items()}
     if width and prior.transform:
         wide = copy.copy(prior)
         wide.transform = prior.transform.widened(width)
@@ -72,6 +83,15 @@ def with_steps_of(posterior: Posterior, width: float) -> Posterior:
     result = object.__new__(_SearchPosterior)  # which keeps the model bound as it is
     vars(result).update(vars(posterior), parts=parts)
     return result
+
+
+def signal_of(posterior: Posterior) -> float:
+    """Return the misfit of the prior's centre beyond that of the noise. It costs a solve, if there is a mixing cost."""
+    if any(each.separation for each in level_sets_in(posterior.prior).values()):
+        with suppress(SolveError), posterior.forward.at(posterior.prior.center) as centre:
+            squares = posterior.likelihood.residuals(centre.value) ** 2
+            return posterior.weight * max(float(np.sum(squares - 1)), 0.0) / 2
+    return np.inf
 
 
 def mixing_cost(here: Evaluation) -> float:
@@ -97,13 +117,13 @@ class _InterfaceEvaluation(Evaluation):
         self.damping, self.mixing_cost = 1.0, 0.0
         self._parts, self._x = posterior.parts, self.parameter.by_factor()
         self._wells: Matrices = {}
-        gradients = {name: self._x[name].space.zeros(dual=True) for name in self._parts}
+        gradients = {}
         for name, part in self._parts.items():
             value, first, second = part.steps.widened(WELL_WIDTH).impurity(self._x[name].array)
             self.mixing_cost += float(allreduce_sum(self._x[name].space.comm, part.weights @ value))
             self._wells[name] = part.weights[:, None, None] * second
-            for rows, each in zip(part.steps.field_rows, first, strict=True):
-                gradients[name].array[rows, 0] = part.weights * each
+            terms = list((part.weights * first)[:, :, None])
+            gradients[name] = Block(self._x[name].space, part.steps.gathered(terms), dual=True)
         self._well_gradient = posterior.prior.space.join(gradients)
         self.misfit += self.mixing_cost
         self.cost += self.mixing_cost
@@ -120,8 +140,9 @@ class _InterfaceEvaluation(Evaluation):
         gradients = gradient.by_factor()
         for name, part in self._parts.items():
             matrices = self._wells[name] + part.steps.bends(self._x[name].array, gradients[name].array)
-            values, axes = np.linalg.eigh(matrices)
-            result[name] = matrices, axes * np.maximum(-values, 0.0)[:, None] @ axes.mT
+            scales = np.outer(part.steps.scales, part.steps.scales)
+            values, axes = np.linalg.eigh(matrices * scales)
+            result[name] = matrices, axes * np.maximum(-values, 0.0)[:, None] @ axes.mT / scales
         return result
 
     def _damped_bends(self) -> Matrices:
@@ -130,10 +151,9 @@ class _InterfaceEvaluation(Evaluation):
     def _apply(self, matrices: Matrices, directions: Block) -> Block:
         pieces, images = directions.by_factor(), {}
         for name, part in self._parts.items():
-            images[name] = image = pieces[name].space.zeros(directions.width, dual=True)
-            for i, rows in enumerate(part.steps.field_rows):
-                for j, columns in enumerate(part.steps.field_rows):
-                    image.array[rows] += matrices[name][:, i, j, None] * pieces[name].array[columns]
+            own = pieces[name]
+            image = part.steps.apply(matrices[name], own.array)
+            images[name] = Block(own.space, image, dual=True)
         return directions.space.join(images)
 
     def misfit_hessian(self, directions: Block, kind: Curvature) -> Block:

@@ -4,13 +4,14 @@ Narrow steps leave the misfit nearly flat away from the interfaces, so a search 
 new ones. The numbers here are empirical. After a change, compare the counts that benchmarks/level_sets.py prints.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.posterior import Evaluation, Posterior
-from infdim_bayes.inference.optimize.interfaces import with_steps_of
+from infdim_bayes.inference.optimize.interfaces import signal_of, with_steps_of
 from infdim_bayes.inference.optimize.line_search import tempered_cost
+from infdim_bayes.linalg.blocks import Block
 
 COLD_WIDTH, WARM_WIDTH = 0.6, 0.3
 """The first widths, in standard deviations of the level fields: from the prior, and from a user's start."""
@@ -25,11 +26,18 @@ class Stage:
     """One stage of the search for the MAP point of a `target`.
 
     Attributes:
+        signal: The misfit that there is to explain, which limits the mixing cost.
         width: No step is narrower, in standard deviations of the level fields.
     """
 
     target: Posterior
-    width: float
+    signal: float
+    width: float = COLD_WIDTH
+
+    @staticmethod
+    def first(target: Posterior) -> "Stage":
+        """Return the stage with which a search from the prior begins."""
+        return Stage(target, signal_of(target))
 
     @property
     def is_last(self) -> bool:
@@ -41,10 +49,18 @@ class Stage:
         """The problem whose cost this stage lowers."""
         if not level_sets_in(self.target.prior):
             return self.target
-        return with_steps_of(self.target, 0.0 if self.is_last else self.width)
+        return with_steps_of(self.target, 0.0 if self.is_last else self.width, self.signal)
 
-    def next(self) -> "Stage":
-        return Stage(self.target, RATIO * self.width)
+    def at_width(self, width: float) -> "Stage":
+        return replace(self, width=width)
+
+
+def first_guess(posterior: Posterior) -> Block:
+    """Return the whitened point from which a search starts by default. Without a level set it is zero."""
+    space, guesses = posterior.prior.space, level_sets_in(posterior.prior)
+    return (
+        space.join({name: each.first_guess() for name, each in guesses.items()}) if guesses else space.zeros()
+    )
 
 
 def relative_width(posterior: Posterior) -> float:
