@@ -62,6 +62,7 @@ nav:
       - steady.md
       - sensors.md
       - priors.md
+      - total-variation.md
       - likelihoods.md
       - laplace.md
       - transport.md

@@ -37,6 +37,7 @@ from infdim_bayes.fem.pde.transient import TransientPDE
 from infdim_bayes.fem.periodic.domain import periodic
 from infdim_bayes.fem.priors.cellwise import CellPrior
 from infdim_bayes.fem.priors.elliptic import EllipticPrior, MaternPrior
+from infdim_bayes.fem.priors.total_variation import TotalVariation
 from infdim_bayes.inference.decisions.prediction import Prediction, predict
 from infdim_bayes.inference.decisions.sensor_design import Design, design_sensors
 from infdim_bayes.inference.gaussian.discrete import DiscretePosterior, discrete_update, maximum_entropy
@@ -150,6 +151,7 @@ __all__ = [
     "SteadyPDE",
     "StoredFields",
     "StudentTNoise",
+    "TotalVariation",
     "Traces",
     "TransientPDE",
     "TransportedDraws",

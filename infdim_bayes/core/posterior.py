@@ -10,6 +10,7 @@ from mpi4py import MPI
 
 from infdim_bayes.core.distributions.composite_priors import JointPrior
 from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.distributions.variation.functional import LEAST_SMOOTHING, Penalty
 from infdim_bayes.core.likelihoods.base import FactoredPSD, Likelihood, Misfit
 from infdim_bayes.core.models.base import Forward, Linearization, Model, Pullback
 from infdim_bayes.core.models.transformed import bound
@@ -87,6 +88,11 @@ class Posterior:
         """The sensors of all data, in the order of the rows."""
         return SensorTable(self.forward.sensors, self.forward.size)
 
+    @property
+    def penalty(self) -> Penalty:
+        """The prior's total variations. They add to w Phi in the density against its Gaussian, and have no weight."""
+        return Penalty(self.prior.penalties)
+
     def at(self, whitened: Block, near: "Evaluation | None" = None) -> "Evaluation":
         """Solve the model at the whitened coordinate z, or raise `SolveError`."""
         return Evaluation(self, whitened, near)
@@ -162,7 +168,13 @@ class WeightedMisfit:
 
 
 class Evaluation:
-    """The cost w Phi + |z|^2 / 2 at one point. Derivatives are computed when asked for, until it is closed."""
+    """The cost w Phi + |z|^2 / 2 + penalty at one point. Derivatives are computed when asked for, until it is closed.
+
+    Attributes:
+        prior_cost: The last two terms.
+        smoothing: That of the penalty in the gradient. An evaluation takes it over from the one that it is `near`.
+        smoothing_cost: What the smoothing would add to the cost, which itself is exact.
+    """
 
     def __init__(self, posterior: Posterior, whitened: Block, near: "Evaluation | None") -> None:
         self.posterior = posterior
@@ -172,8 +184,19 @@ class Evaluation:
         self._misfit = posterior.misfit_at(self.parameter, near.linearization if near else None)
         self.linearization: Linearization = self._misfit.linearization
         self._phi, self.misfit = self._misfit.phi, self._misfit.value
-        self.prior_cost = prior.norm(whitened) ** 2 / 2
+        self._penalty = posterior.penalty(self.parameter).item()
+        self.prior_cost = prior.norm(whitened) ** 2 / 2 + self._penalty
         self.cost = self.misfit + self.prior_cost
+        self.smoothing = self.smoothing_cost = 0.0
+        self.smooth(near.smoothing if near else LEAST_SMOOTHING)
+
+    def smooth(self, smoothing: float) -> None:
+        """Change the smoothing of the penalty. It needs no solve of the model."""
+        if smoothing != self.smoothing:
+            self.smoothing = smoothing
+            self.smoothing_cost = self.posterior.penalty(self.parameter, smoothing).item() - self._penalty
+            for name in ("prior_gradient", "gradient", "gradient_norm"):
+                vars(self).pop(name, None)
 
     @property
     def misfit_gradient(self) -> Block:
@@ -181,9 +204,18 @@ class Evaluation:
         return self._misfit.pullback.gradient
 
     @cached_property
+    def prior_gradient(self) -> Block:
+        """The part of the `gradient` that is due to the prior."""
+        if not (penalty := self.posterior.penalty):
+            return self.whitened
+        return self.whitened + self.posterior.prior.root_transpose(
+            penalty.gradients(self.parameter, self.smoothing)
+        )
+
+    @cached_property
     def gradient(self) -> Block:
         """The cost's gradient in the prior's metric: a primal whitened vector."""
-        return self.whitened + self.posterior.prior.root_transpose(self._misfit.pullback.gradient)
+        return self.prior_gradient + self.posterior.prior.root_transpose(self._misfit.pullback.gradient)
 
     @cached_property
     def gradient_norm(self) -> float:

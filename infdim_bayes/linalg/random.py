@@ -86,6 +86,9 @@ class Stream(IntEnum):
     BLACK_BOX_NOISE = 20
     UNSEEN_UNKNOWNS = 21
     SMOOTHNESS = 22
+    SMOOTHING = 23
+    PENALIZED_GAUSSIAN = 24
+    PRIOR_NORMALIZER = 25
     MODEL_ERROR = 30
 
     def key(self, seed: int = 0) -> Key:

@@ -51,6 +51,14 @@ def moved_home(mat: PETSc.Mat, home: MPI.Comm) -> PETSc.Mat:
     return moved
 
 
+def mat_of_rows(owned: "Array | scipy.sparse.sparray", rows: Space, columns: Space) -> PETSc.Mat:
+    """Return the matrix that has these rows on this rank, whose columns have their global numbers. Collective."""
+    csr = scipy.sparse.csr_array(owned).sorted_indices()
+    arrays = csr.indptr.astype(PETSc.IntType), csr.indices.astype(PETSc.IntType), csr.data
+    sizes = [(each.local_size, each.size) for each in (rows, columns)]
+    return PETSc.Mat().createAIJ(sizes, csr=arrays, comm=home_comm(rows.comm))
+
+
 def diagonal_of(mat: PETSc.Mat) -> Array:
     """Return this rank's rows of the diagonal."""
     vector = mat.getDiagonal()

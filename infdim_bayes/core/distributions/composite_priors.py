@@ -23,9 +23,9 @@ from infdim_bayes.runtime.collectives import all_ranks
 class TransformedPrior(Prior):
     """The distribution of a transform of a Gaussian prior."""
 
-    def __init__(self, base: Prior, transform: Transform) -> None:
+    def __init__(self, base: Prior, transform: Transform | None) -> None:
         self.base, self.variance_error = base, base.variance_error
-        self.earlier_default = base.earlier_default
+        self.earlier_default, self.penalties = base.earlier_default, base.penalties
         super().__init__(base.center, transform)
 
     def mass(self, whitened: Block) -> Block:
@@ -133,6 +133,7 @@ class JointPrior(Prior):
             (part.variance_error for part in parts.values() if part.variance_error), default=0.0
         )
         self.earlier_default = next(filter(None, (part.earlier_default for part in parts.values())), None)
+        self.penalties = {name: each for name, part in parts.items() for each in part.penalties.values()}
         space = ProductSpace({name: part.space for name, part in parts.items()})
         pieces = [(space.rows[name], part.transform) for name, part in parts.items() if part.transform]
         center = space.join({name: part.center for name, part in parts.items()})

@@ -1,13 +1,16 @@
 """What every Gaussian measure offers, be it a prior or an approximation."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from functools import cached_property
+from types import MappingProxyType
 
 import numpy as np
 from scipy.special import ndtri
 
-from infdim_bayes.core.distributions.base import Distribution, Draws
+from infdim_bayes.core.distributions.base import Distribution, Draws, Parameter
 from infdim_bayes.core.distributions.transforms import Transform
+from infdim_bayes.core.distributions.variation.functional import Variation
 from infdim_bayes.errors import InputError
 from infdim_bayes.linalg.blocks import Block, Space, slices
 from infdim_bayes.linalg.random import Key
@@ -22,6 +25,9 @@ class GaussianMeasure(Distribution):
 
     variance_error = 0.0
     """The relative standard error of the variances. It is zero where they are exact."""
+    penalties: Mapping[str, Variation] = MappingProxyType({})
+    """The total variations of parts of x, by their names. With any, the measure has the density exp(-their sum)
+    against the Gaussian that `center`, `variances` and `fluctuations` describe."""
 
     def __init__(self, center: Block, transform: Transform | None = None) -> None:
         if not isinstance(transform, Transform | None):
@@ -32,9 +38,25 @@ class GaussianMeasure(Distribution):
         self.center = center
         self.transform = transform
         vars(self).pop("_moments", None)  # a copy that is set up anew has another transform
-        self.mean = self.space.wrap(self.local_mean(), "mean")
+        if not self.penalties:
+            self.mean = self.space.wrap(self.local_mean(), "mean")
+
+    @cached_property
+    def mean(self) -> Parameter:  # type: ignore[override]
+        """The mean, in the form of the parameter."""
+        return self.space.wrap(self.local_mean(), "mean")
+
+    def require_gaussian(self, lacking: str, remedy: str = "") -> None:
+        """Raise `InputError` if there are `penalties`, with the words for what is then `lacking`."""
+        if self.penalties:
+            remedy = remedy or (
+                "sample(prior, draws, seed=...) draws from it by Markov chains, and gives its mean and std()"
+            )
+            raise InputError(f"a prior with TotalVariation is not Gaussian, so {lacking}. {remedy}")
 
     def local_mean(self) -> Array:
+        if self.transform or not all(each.is_symmetric for each in self.penalties.values()):
+            self.require_gaussian("its mean has no closed form")
         return self._moments[0] if self.transform else self.center.array[:, 0]
 
     @cached_property
@@ -71,9 +93,11 @@ class GaussianMeasure(Distribution):
         return result
 
     def local_variance(self) -> Array:
+        self.require_gaussian("its spread has no closed form")
         return self._moments[1] if self.transform else self.variances
 
     def local_quantile(self, probability: float) -> Array:
+        self.require_gaussian("its quantiles have no closed form")
         if self.transform:
             return self._marginal_transform().quantile(self.center.array[:, 0], self.variances, probability)
         return self.center.array[:, 0] + ndtri(probability) * np.sqrt(self.variances)
@@ -88,6 +112,7 @@ class GaussianMeasure(Distribution):
         Returns:
             The draws, in physical units.
         """
+        self.require_gaussian("it has no direct draws")
         key = Key(seed)
         draws = self.space.zeros(whole_number("count", count))
         for part in slices(count):

@@ -12,12 +12,14 @@ from ufl.core.expr import Expr
 
 from infdim_bayes.core.distributions.base import FieldLike
 from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.distributions.variation.precision import Precision, precision_of
 from infdim_bayes.errors import InputError, RangeError
 from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.fem.forms import MatrixForm
 from infdim_bayes.fem.geometry.cell_maps import Cells
 from infdim_bayes.fem.priors.coefficients import anisotropy_coefficient, positive_std, scalar_coefficient
 from infdim_bayes.fem.priors.slab import ROBIN_DIVISOR
+from infdim_bayes.fem.priors.sparse_power import sparse_power
 from infdim_bayes.fem.priors.walls import adapted_walls, boundary, is_thick_box
 from infdim_bayes.fem.priors.white_noise import WhiteNoise
 from infdim_bayes.linalg.blocks import Block
@@ -30,6 +32,7 @@ from infdim_bayes.linalg.solvers.multifrontal.selected_inverse import (
 from infdim_bayes.linalg.solvers.petsc_options import PetscOptions, collect_options
 from infdim_bayes.linalg.solvers.selection import SolverChoice, SolverPolicy
 from infdim_bayes.linalg.solvers.solver import Solver
+from infdim_bayes.linalg.sparse import scale_mat
 from infdim_bayes.runtime.checks import Array, positive_number
 from infdim_bayes.runtime.collectives import all_ranks
 
@@ -62,7 +65,7 @@ class _SquaredInversePrior(Prior):
     ) -> None:
         super().__init__(space.unwrap(mean, "mean"))
         space.require_alike()
-        self._fields = space
+        self._fields, self._power = space, power
         policy = _policy(solver, petsc_options)
         wanted = positive_number("variance_error", variance_error)
         self._scale: Array | None = None
@@ -111,10 +114,27 @@ class _SquaredInversePrior(Prior):
         solver.factor()
         shifts = shifts if self._scale is None else shifts * (1 / self._scale)
         return (
-            self._fractional.undo(shifts, solver)
+            self._fractional.undo(shifts, self._fractional.undo_steps(solver))
             if self._fractional
             else solver.solve(self._stiffness @ shifts)
         )
+
+    def precision(self) -> Precision:
+        """Return the precision S^-1 M (M^-1 A)^(2 power) S^-1. In its sparse form, M is lumped."""
+        stiffness, mass, fractional = self._stiffness, self._mass, self._fractional
+        (solver := Solver(mass, SolverPolicy("the mass matrix", {}))).factor()
+        steps = list(fractional.undo_steps(solver)) if fractional else []
+        scale = np.ones((self.space.local_size, 1)) if self._scale is None else 1 / self._scale
+
+        def whiten(shifts: Block) -> Block:
+            shifts = shifts * scale
+            return fractional.undo(shifts, steps) if fractional else solver.solve(stiffness @ shifts)
+
+        def load(whitened: Block) -> Block:
+            return (mass @ fractional.undo(whitened, steps) if fractional else stiffness @ whitened) * scale
+
+        matrix = sparse_power(stiffness, mass, 2 * self._power)
+        return Precision(scale_mat(matrix, scale[:, 0], scale[:, 0]), whiten, load)
 
     def white_noise(self, key: Key, numbers: range) -> Block:
         noise = self._noise(key, numbers)
@@ -151,6 +171,9 @@ class _SquaredInversePrior(Prior):
             weights = weights @ scipy.sparse.diags_array(scale)
         terms = self._fractional.terms if self._fractional else [(1.0, 0.0)]
         return functional_variances(self._stiffness, self._mass, terms, weights)
+
+
+precision_of.register(_SquaredInversePrior, _SquaredInversePrior.precision)
 
 
 class EllipticPrior(_SquaredInversePrior):

@@ -105,6 +105,10 @@ def gaussian_of(given: object, name: str) -> LowRankGaussian:
         return given.gaussian
     if not isinstance(given, Prior):
         raise InputError(f"{name} must be a Gaussian approximation or a prior, not a {type(given).__name__}")
+    given.require_gaussian(
+        f"it cannot be {name} here",
+        "Pass a Gaussian, such as its base or the result of variational. predict also takes sample(prior, ...)",
+    )
     return LowRankGaussian.of_prior(given)
 
 

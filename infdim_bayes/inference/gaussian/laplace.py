@@ -58,7 +58,8 @@ def laplace(
         The Gaussian, with the MAP point and Laplace's value of the evidence.
 
     Raises:
-        InputError: If an argument is invalid, or the checkpoint is from another problem.
+        InputError: If an argument is invalid, the prior has a `TotalVariation`, or the checkpoint is from another
+            problem.
         ConvergenceError: If the search for the MAP point does not converge.
         SolveError: If the model fails, if `max_rank` is too low, or if a kink or a jump makes the derivatives at the
             MAP point mislead.
@@ -75,6 +76,9 @@ def laplace(
         if hessian == "full" or max_rank is not None:
             raise InputError("a budget goes with the Gauss-Newton Hessian, and without max_rank")
     require_posterior(posterior)
+    require_laplace(
+        posterior, "Use find_map for the MAP point, and sample, smc or variational for its uncertainty"
+    )
     steps = Checkpointer(checkpoint, "map", posterior)
     checkpointer = Checkpointer(
         checkpoint, f"spectrum-{'budget' if budget else hessian}", posterior, settings, steps
@@ -90,6 +94,15 @@ def laplace(
         if approximation.is_complete:
             require_smoothness(here, approximation)
     return approximation
+
+
+def require_laplace(posterior: Posterior, remedy: str) -> None:
+    """Raise `InputError`, with this `remedy`, if the prior rules out a Laplace approximation."""
+    posterior.prior.require_gaussian(
+        "there is no Laplace approximation: the MAP point is flat in places, the cost has a kink there and no "
+        "Hessian, and the variances of any smoothing of it would vanish with that smoothing",
+        remedy,
+    )
 
 
 class LaplaceApproximation(CentredOnMap, GaussianResult):

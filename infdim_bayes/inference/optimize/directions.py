@@ -37,6 +37,9 @@ class Direction(ABC):
     def state(self) -> State:
         """Return what a checkpoint must keep. The keys are part of the stored format."""
 
+    def restore(self, here: Evaluation) -> None:  # noqa: B027
+        """Take note of the point at which a search resumes from its `state`."""
+
     def first_tempering(self, here: Evaluation) -> float:
         """Return the factor on the misfit with which a search from this point begins, if it has no warm start."""
         return 1.0
@@ -110,7 +113,7 @@ class NewtonCG(Direction):
         forcing = 1e-8 if self._is_quadratic else 0.1 * min(1.0, np.sqrt(system.rule.relative_gradient(here)))
         cg_iterations, negative_curvature = 0, None
         while True:
-            gradient = here.whitened + system.tempering * (here.gradient - here.whitened)
+            gradient = here.prior_gradient + system.tempering * (here.gradient - here.prior_gradient)
             is_tempered = system.tempering < 1
             result = system.solve(
                 here, gradient if is_tempered else here.gradient, "full" if is_full else "search", forcing

@@ -21,6 +21,7 @@ from infdim_bayes.inference.optimize.narrowing import (
     relative_width,
 )
 from infdim_bayes.inference.optimize.newton_system import NewtonSystem
+from infdim_bayes.inference.optimize.primal_dual.direction import PrimalDualNewton
 from infdim_bayes.inference.optimize.stationary import leave_plateau, step_off_saddle
 from infdim_bayes.inference.optimize.stopping import StoppingRule
 from infdim_bayes.inference.optimize.warm_start import materials_of, warm_start
@@ -99,13 +100,7 @@ def search(
     A `Block` as the start is a whitened point that knows nothing of the data, such as a prior draw.
     """
     rtol = positive_number("rtol", rtol)
-    if method == "auto":
-        method = "lbfgs" if posterior.forward.costs.prefers_lbfgs else "newton"
-    if method not in list(DIRECTIONS):
-        raise InputError(f"method must be 'auto', 'newton' or 'lbfgs', not {method!r}")
-    kind = DIRECTIONS[method]
-    if method == "newton" and level_sets_in(posterior.prior):
-        kind = InterfaceNewton
+    method, kind = _direction_for(posterior, method)
     settings: dict[str, Any] = {"rtol": rtol, "method": method}
     if stop_after is not None:
         settings["stop_after"] = whole_number("stop_after", stop_after)
@@ -140,6 +135,17 @@ def search(
             ) from error
         with solve_tolerance(min(1e-5 * reduction, 1e-9), may_reuse=True):
             return run.conclude(settings, converged=converged)
+
+
+def _direction_for(posterior: Posterior, method: Method) -> tuple[Method, type[Direction]]:
+    """Return the method that a user's choice comes to, and its kind of step."""
+    if method == "auto":
+        method = "lbfgs" if posterior.forward.costs.prefers_lbfgs and not posterior.penalty else "newton"
+    if method not in list(DIRECTIONS):
+        raise InputError(f"method must be 'auto', 'newton' or 'lbfgs', not {method!r}")
+    if method == "lbfgs":
+        posterior.prior.require_gaussian("L-BFGS would stall at the kinks of its cost", "Use method='newton'")
+    return method, PrimalDualNewton if posterior.penalty else DIRECTIONS[method]
 
 
 class _Search:
@@ -184,6 +190,7 @@ class _Search:
         direction = kind(NewtonSystem(rule, state["preconditioner"], state["share"]), state)
         stage = Stage.first(posterior).at_width(state.get("width", 0.0))
         run = cls(_evaluate(stage.posterior, state["whitened"]), direction, state["history"], stage)
+        direction.restore(run.here)
         run.rtol_met, run.coarse_cost = state.get("rtol_met"), state.get("minimum")
         return run
 

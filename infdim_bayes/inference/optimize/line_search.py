@@ -41,8 +41,8 @@ class Proposal:
 
 
 def tempered_cost(point: Evaluation, tempering: float) -> float:
-    """Return the cost with this factor on the misfit."""
-    return point.prior_cost + tempering * point.misfit
+    """Return the cost with this factor on the misfit, and with the point's smoothing of any total variation."""
+    return point.prior_cost + point.smoothing_cost + tempering * point.misfit
 
 
 def line_search(
@@ -50,7 +50,7 @@ def line_search(
 ) -> tuple[Evaluation, float]:
     """Return an open evaluation that meets Armijo's rule for the tempered cost, and the length that reached it.
 
-    The true cost does not rise either.
+    The cost without the tempering does not rise either.
 
     Args:
         here: The point from which the step starts. It may be closed, unless the proposal has a correction.
@@ -73,7 +73,8 @@ def line_search(
             if not is_tiny:
                 trial = _corrected(here, trial, proposal, length, tempering)
             rise = tempered_cost(trial, tempering) - tempered_cost(here, tempering)
-            if trial.cost <= here.cost + noise and (is_tiny or rise <= SUFFICIENT_DECREASE * length * slope):
+            is_no_worse = tempered_cost(trial, 1.0) <= tempered_cost(here, 1.0) + noise
+            if is_no_worse and (is_tiny or rise <= SUFFICIENT_DECREASE * length * slope):
                 _ = trial.gradient_norm  # a gradient that is not finite rejects the step
                 if not is_tiny or proposal.gradient_size(trial) < 0.9 * proposal.gradient_size(here):
                     return trial, length

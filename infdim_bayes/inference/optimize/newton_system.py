@@ -38,10 +38,26 @@ class NewtonSystem:
             self.preconditioner = self.preconditioner.scaled(tempering / self.tempering)
             self.tempering = tempering
 
+    def product(self, here: Evaluation, block: Block, kind: Curvature) -> Block:
+        """Apply the system's matrix, with that kind of Hessian at this point."""
+        return block + self.tempering * here.curvature(here.posterior.prior.mass(block), kind)
+
+    def inverse_at(self, here: Evaluation, known: Preconditioner) -> Preconditioner:
+        """Return a preconditioner for the system's matrix, given one for I + `tempering` H."""
+        return known
+
+    def keep(self, preconditioner: Preconditioner) -> None:
+        """Keep for later points what the preconditioner of a solve knows."""
+        self.preconditioner = preconditioner
+
+    def patience(self, here: Evaluation) -> float:
+        """Return the iterations after which a solve gives up, and starts again with the whole Jacobian."""
+        return _products_for_a_jacobian(here)
+
     def decrement(self, point: Evaluation) -> float:
         """Estimate the Newton decrement, with the preconditioner in the place of the inverse Hessian."""
-        gradient, mass = point.gradient, self.preconditioner.mass
-        return float(np.sqrt(abs(self.preconditioner(gradient).pair(mass(gradient)).item())))
+        gradient, inverse = point.gradient, self.inverse_at(point, self.preconditioner)
+        return float(np.sqrt(abs(inverse(gradient).pair(inverse.mass(gradient)).item())))
 
     def _solve_error(self, accuracy: float, largest: float = 0.0) -> float:
         """Return the relative error that the solves in a Hessian product may have, for that relative accuracy.
@@ -72,13 +88,13 @@ class NewtonSystem:
 
         def hessian(rtol: float, block: Block) -> Block:
             with solve_tolerance(rtol, may_round=True):
-                return block + self.tempering * here.curvature(prior.mass(block), kind)
+                return self.product(here, block, kind)
 
         def iterate(preconditioner: Preconditioner, rtol: float, limit: int) -> CGResult:
             return conjugate_gradients(
                 partial(hessian, rtol),
                 -gradient,
-                preconditioner,
+                self.inverse_at(here, preconditioner),
                 goal=forcing * size,
                 floor=floor,
                 limit=limit,
@@ -87,14 +103,14 @@ class NewtonSystem:
 
         # Near the end, the stopping rule asks for less than the forcing term does.
         needed = max(forcing, min(0.1, min(floor, energy_floor) / (size or 1.0)))
-        limit = _products_for_a_jacobian(here)
+        limit = self.patience(here)
         result = iterate(self.preconditioner, self._solve_error(needed), int(min(limit, MAX_CG_ITERATIONS)))
         if result.iterations >= limit and result.residual_norm > min(floor, energy_floor):
             factor = np.sqrt(self.tempering) * gauss_newton_factor(here, "search", 0.1)
             exact = Preconditioner.of(factor, prior.mass)
             again = iterate(exact, self._solve_error(needed, exact.largest), MAX_CG_ITERATIONS)
             result = replace(again, iterations=result.iterations + again.iterations)
-        self.preconditioner = result.preconditioner
+        self.keep(result.preconditioner)
         return result
 
 

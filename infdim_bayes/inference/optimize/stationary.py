@@ -42,10 +42,11 @@ def step_off_saddle(here: Evaluation, system: NewtonSystem) -> Proposal | None:
     eigenvalue of B P below -1. The power method usually rules that out in three products. If it does not contract
     fast, conjugate gradients on the whole Hessian decide.
     """
-    prior, preconditioner = here.posterior.prior, system.preconditioner
+    system.raise_tempering(1.0)
+    prior, preconditioner = here.posterior.prior, system.inverse_at(here, system.preconditioner)
 
     def hessian(block: Block) -> Block:
-        return block + here.curvature(prior.mass(block), "full")
+        return system.product(here, block, "full")
 
     dual, before = prior.white_noise(Stream.SADDLE.key(), range(1)), np.inf
     for products in count(1):

@@ -41,6 +41,14 @@ def prior_fingerprint(prior: Prior) -> Fingerprint:
     return checksums
 
 
+def strengths_of(prior: Prior) -> Array:
+    """Return the strength of each part's total variation, or zero, in the order of the parts' names."""
+    penalties = prior.penalties
+    return np.array(
+        [penalties[name].strength if name in penalties else 0.0 for name in sorted(prior.space.parts)]
+    )
+
+
 def data_fingerprint(posterior: Posterior) -> Fingerprint:
     """Return checksums of the data and the noise model. It needs no solve."""
     values, size = posterior.likelihood.numbers, posterior.forward.size
@@ -119,7 +127,7 @@ def _gaussian_checksums(prior: Prior, probe: Block, shift: Block) -> Fingerprint
     return {
         "prior covariance": {"values": [spread, probe.pair(shift).item()], "slack": 1e-7 * spread},
         "prior mean": _roughly(probe.pair(prior.center).item(), 1e-9),
-    }
+    } | ({"strength of the total variation": strengths_of(prior).tolist()} if prior.penalties else {})
 
 
 def _misfit_checksum(posterior: Posterior, prediction: Array) -> dict[str, Any] | None:

@@ -13,6 +13,7 @@ from infdim_bayes.core.likelihoods.base import Likelihood
 from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.errors import ignoring_failures
 from infdim_bayes.inference.records import Witness
+from infdim_bayes.inference.restart.fingerprint import strengths_of
 from infdim_bayes.inference.restart.witness import (
     data_slack,
     has_same_misfit,
@@ -47,6 +48,8 @@ class Marks:
     def of(prior: Prior, likelihood: Likelihood | None = None, witnesses: Sequence[Witness] = ()) -> "Marks":
         """Take the marks of a prior, a likelihood, and a model that gave the witnesses. Nothing is solved."""
         vectors, arrays = {"prior_marks": _prior_marks(prior)[0]}, {}
+        if prior.penalties:
+            arrays["marks/strengths"] = strengths_of(prior)
         if witnesses:
             vectors["witnesses"] = Block.join([each.point for each in witnesses])
             arrays["marks/predictions"] = np.array([each.prediction for each in witnesses])
@@ -74,6 +77,8 @@ class Marks:
             for kind, columns in (("covariance", [1]), ("mean", [0]), ("transform", [2, 3])):
                 if not all_ranks(prior.space.comm, not part.array[:, columns].any()):
                     return f"prior {kind}" + (f" of the part {name!r}" if name else "")
+        if not np.allclose(self.arrays.get("marks/strengths", 0.0), strengths_of(prior), rtol=1e-9, atol=0):
+            return "strength of the total variation"
         return None
 
     def likelihood_difference(self, posterior: Posterior) -> str | None:

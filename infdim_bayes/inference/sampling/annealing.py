@@ -67,6 +67,9 @@ class Level:
     "divergences",
     "levels",
     "recent",
+    "keeps_penalty",
+    "prior_error",
+    "prior_faults",
     evaluator="evaluate",
     initial="origin",
     method_name="method",
@@ -89,6 +92,9 @@ class Annealing:
         tempering: The exponent beta.
         moves: The number of transitions so far.
         recent: The last few ensembles for refitting, each with its log weights at beta = 0 and its `_potentials`.
+        keeps_penalty: Whether the initial distribution has the prior's total variation too, so that is not tempered.
+        prior_error: The standard error of the prior's own normaliser, if `log_normalizer` began with that.
+        prior_faults: The reasons to distrust that, or the first particles.
     """
 
     evaluator: Evaluator
@@ -107,6 +113,9 @@ class Annealing:
     divergences: int = 0
     levels: list[Level] = field(default_factory=list)
     recent: list[tuple[Ensemble, Array, Array]] = field(default_factory=list)
+    keeps_penalty: bool = False
+    prior_error: float = 0.0
+    prior_faults: list[str] = field(default_factory=list)
 
     @staticmethod
     def begin(
@@ -161,21 +170,30 @@ class Annealing:
         by_resampling = self.resampled_deviations + _deviations(self.weights)
         variance, fourth = max(by_ancestor, by_resampling, key=lambda sums: sums[0])
         degrees_of_freedom = min(3 * variance**2 / fourth, count - 1) if fourth else count - 1
-        return float(np.sqrt(variance) * stdtrit(degrees_of_freedom, ndtr(2.0)) / 2)
+        return float(
+            np.hypot(np.sqrt(variance) * stdtrit(degrees_of_freedom, ndtr(2.0)) / 2, self.prior_error)
+        )
+
+    def mixing_faults(self) -> list[str]:
+        """Return the reason to distrust the particles themselves, if there is one."""
+        stuck, count = sum(level.memory > 0.9 for level in self.levels), len(self.levels)
+        return [f"the particles hardly mixed at {stuck} of {count} levels"] if stuck > count / 4 else []
 
     def faults(self) -> list[str]:
         """Return the reasons to distrust the result and its error."""
-        faults = []
-        stuck = sum(level.memory > 0.9 for level in self.levels)
-        if stuck > len(self.levels) / 4:
-            faults.append(f"the particles hardly mixed at {stuck} of {len(self.levels)} levels")
+        faults = self.prior_faults + self.mixing_faults()
         if self.error > 0.7:
             faults.append(f"log Z has an error of {self.error:.2g} at least")
         return faults
 
     def _potentials(self) -> Array:
         """Return w Phi + log(d initial / d prior). A step of beta lowers the log weights by that step times these."""
-        return self.ensemble.misfits + self.initial.log_density(self.ensemble.positions)
+        ensemble = self.ensemble
+        misfits = ensemble.data_misfits(self.evaluator.posterior) if self.keeps_penalty else ensemble.misfits
+        return misfits + self.initial.log_density(ensemble.positions)
+
+    def _target(self, kernel: Kernel) -> Target:
+        return Target(kernel.reference, self.initial, self.tempering, self.keeps_penalty)
 
     def run(self, report: Progress, after_level: Callable[[], None] = lambda: None) -> None:
         """Temper until the weights are those of the posterior. The run can resume from each call of `after_level`."""
@@ -248,7 +266,7 @@ class Annealing:
         self.log_weights = np.where(np.isfinite(self.ensemble.misfits), self.log_weights, -np.inf)
         key = self.key.at(1).at(self.moves)
         if np.sum(self.weights**2) > 2 / self.ensemble.width or not np.isfinite(self.log_weights).all():
-            self._resample(key.at(0))
+            self.resample(key.at(0))
         if self.method.needs_gradient:
             self._refit(key.at(1))
         before, moves = self._potentials(), self.planned_moves
@@ -267,7 +285,7 @@ class Annealing:
         """Make one transition of each half, and tune its step size."""
         key, transitions = self.key.at(2).at(self.moves), []
         for index, (half, kernel) in enumerate(zip(self._halves, self.kernels, strict=True)):
-            target = Target(kernel.reference, self.initial, self.tempering)
+            target = self._target(kernel)
             transitions.append(
                 kernel.step(self.evaluator, target, self.ensemble[half], key.at(index), MAX_STEPS)
             )
@@ -279,7 +297,7 @@ class Annealing:
         self.divergences += sum(int(each.diverged.sum()) for each in transitions)
         return transitions
 
-    def _resample(self, key: Key) -> None:
+    def resample(self, key: Key) -> None:
         """Resample systematically. That keeps the order, so few ancestors have descendants in both halves."""
         count = self.ensemble.width
         self.resampled_deviations = self.resampled_deviations + _deviations(self.weights / self.weights.sum())
@@ -299,7 +317,7 @@ class Annealing:
                 chances = 2 * len(log_weights) * np.exp(log_weights - logsumexp(log_weights))
                 thinned.append(ensemble[other_half][generator.random(len(chances)) < chances])
             kernel = self.kernels[index]
-            target = Target(kernel.reference, self.initial, self.tempering)
+            target = self._target(kernel)
             self.kernels[index], _ = kernel.refitted(
                 target, Ensemble.join(thinned)[:limit], key.at(index).at(1)
             )

@@ -9,6 +9,7 @@ from scipy.special import softmax
 
 from infdim_bayes.core.distributions.base import Draws, Moments, ParameterLike
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
+from infdim_bayes.core.distributions.low_rank import LowRankGaussian
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.inference.gaussian.divergence import relative_to
@@ -30,7 +31,8 @@ class StandardizedPosterior:
 
     There the posterior has the density exp(-U) / Z against white noise, with the potential
     U = w Phi + log(d nu / d prior). For the prior itself U is w Phi. A sampler that is written in these terms does
-    not slow down as the mesh is refined.
+    not slow down as the mesh is refined. For a prior with `TotalVariation`, "the prior" is its Gaussian here, U has
+    the term strength TV too, and Z lacks the prior's own normaliser.
 
     A `Block` of such vectors xi holds one state in each column. All ranks call the methods together, and get the same
     potentials.
@@ -49,7 +51,10 @@ class StandardizedPosterior:
     def __init__(self, posterior: Posterior, gaussian: GaussianMeasure | None = None) -> None:
         require_posterior(posterior)
         self.posterior, prior = posterior, posterior.prior
-        self._gaussian = relative_to(prior, prior if gaussian is None else gaussian, "gaussian")
+        is_default = gaussian is None or gaussian is prior
+        self._gaussian = (
+            LowRankGaussian.of_prior(prior) if is_default else relative_to(prior, gaussian, "gaussian")
+        )
         self._target, self._evaluator = Target(Mixture.of(self._gaussian)), Evaluator(posterior)
 
     def white_noise(self, key: Key, count: int) -> Block:

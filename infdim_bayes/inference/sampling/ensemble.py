@@ -29,7 +29,8 @@ class Ensemble:
     Attributes:
         positions: The vectors u.
         parameters: The Gaussian coordinates x.
-        misfits: The values of w Phi, which are infinite where the model failed.
+        misfits: The values of w Phi, which are infinite where the model failed. If the prior has a total
+            variation, they include its penalty, so they are always minus the log density against its Gaussian.
         gradients: Those of the misfits in u, if they were asked for.
     """
 
@@ -57,10 +58,17 @@ class Ensemble:
             Block.join(gradients) if len(gradients) == len(ensembles) else None,
         )
 
-    def witnesses(self, weight: float) -> list[Witness]:
-        """Return the states at which the model worked, with their misfits, for a posterior of this weight."""
-        solved = np.flatnonzero(np.isfinite(self.misfits))
-        return [Witness(self.parameters[[i]], None, float(self.misfits[i]) / weight) for i in solved]
+    def data_misfits(self, posterior: Posterior) -> Array:
+        """Return the values of w Phi alone. Collective."""
+        return self.misfits - posterior.penalty(self.parameters)
+
+    def witnesses(self, posterior: Posterior) -> list[Witness]:
+        """Return the states at which the model worked, with their values of Phi. Collective."""
+        misfits = self.data_misfits(posterior) / posterior.weight
+        return [
+            Witness(self.parameters[[i]], None, float(misfits[i]))
+            for i in np.flatnonzero(np.isfinite(misfits))
+        ]
 
     def replaced(self, columns: np.ndarray, new: "Ensemble") -> "Ensemble":
         """Return a copy with the `new` states in these columns."""
@@ -75,7 +83,8 @@ class Evaluator:
     """An evaluator solves the model at many positions, and counts the solves and their failures.
 
     Groups of ranks and workers divide the positions among them. Every solve starts as that of `model(m)` does, so
-    the misfit does not depend on the way to a position.
+    the misfit does not depend on the way to a position. All samplers see the posterior through an evaluator, which
+    adds any total variation of the prior, unsmoothed.
     """
 
     posterior: Posterior
@@ -133,6 +142,9 @@ class Evaluator:
                         in_x.array[:, column] = gradient.array[:, 0]
                 except SolveError as error:
                     failure = str(error)
+        if penalty := self.posterior.penalty:
+            misfits += penalty(parameters)
+            in_x = in_x + penalty.gradients(parameters) if with_gradients else in_x
         gradients = prior.root_transpose(in_x) if with_gradients else None
         return Ensemble(positions, parameters, misfits, gradients), failure
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from infdim_bayes.core.distributions.base import Moments
 from infdim_bayes.core.distributions.low_rank import Approximation, LowRankGaussian
+from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.errors import InputError
 from infdim_bayes.inference.monte_carlo import BatchMeans, MonteCarloResult
@@ -23,6 +24,8 @@ from infdim_bayes.inference.sampling.kernels.methods import MethodName, SamplerM
 from infdim_bayes.inference.sampling.kernels.transitions import QUARTER_TURN
 from infdim_bayes.inference.sampling.kernels.warmup import Warmup
 from infdim_bayes.inference.sampling.modes import SEARCHES, Mode, Modes, given_gaussian, modes_around
+from infdim_bayes.inference.sampling.penalized.gaussian import with_penalty
+from infdim_bayes.inference.sampling.penalized.no_data import without_data
 from infdim_bayes.inference.sampling.traces import PROJECTIONS, Diagnostics, Recorded, Tracer, require_record
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
@@ -40,7 +43,7 @@ MAX_DIVERGENT = 0.05
 
 
 def sample(
-    posterior: Posterior,
+    posterior: Posterior | Prior,
     draws: int,
     *,
     seed: int,
@@ -59,11 +62,12 @@ def sample(
     The proposals leave a reference Gaussian invariant, so the acceptance rate does not fall as the mesh is refined.
 
     Args:
-        posterior: The problem to sample.
+        posterior: The problem to sample; or a prior with `TotalVariation`, which has no direct draws.
         draws: The number of draws in each chain, after the warm-up.
         seed: The seed of all random numbers. The result does not depend on the number of ranks.
         start: The reference Gaussian, or any earlier result or field to find one from. By default it is the Laplace
-            approximation. The reference of "pcn" is the prior, unless this is an approximation.
+            approximation. The reference of "pcn" is the prior, unless this is an approximation. With
+            `TotalVariation`, both defaults gain its mean curvature.
         method: "hmc" for Hamiltonian Monte Carlo (Beskos, Pinski, Sanz-Serna and Stuart 2011), "mala" for the
             Metropolis-adjusted Langevin algorithm, or "pcn" for preconditioned Crank-Nicolson (Cotter, Roberts,
             Stuart and White 2013), which needs no derivatives.
@@ -83,7 +87,10 @@ def sample(
         InputError: If an argument is invalid, or the checkpoint is from another problem.
         SolveError: If the model fails at every point that is tried as a start.
     """
+    if isinstance(posterior, Prior) and posterior.penalties:
+        posterior, searches = without_data(posterior), 0
     require_posterior(posterior)
+    assert isinstance(posterior, Posterior)
     sampler = method_named(method)
     key, names = Key(seed), sorted(require_record(record))
     settings: dict[str, Any] = {
@@ -98,7 +105,7 @@ def sample(
     checkpointer = Checkpointer(checkpoint, "chains", posterior, settings | {"record": names})
     if state := checkpointer.resume():
         run = state["run"]
-        checkpointer.confirm_best(run.ensemble.witnesses(posterior.weight))
+        checkpointer.confirm_best(run.ensemble.witnesses(posterior))
     else:
         if keep_every is None:
             keep_every = min(int(np.ceil(draws * chains * posterior.prior.center.nbytes / KEPT_BYTES)), draws)
@@ -147,7 +154,7 @@ def _reference_and_start(
     position = None
     if start is not None and given is None:
         position = posterior.prior.mass(warm_start(posterior, start)[0])
-    return Modes([Mode(given or LowRankGaussian.of_prior(posterior.prior))]), position
+    return Modes([Mode(given or with_penalty(LowRankGaussian.of_prior(posterior.prior)))]), position
 
 
 class Chains(MonteCarloResult):
@@ -231,9 +238,7 @@ class Chains(MonteCarloResult):
             raise InputError(
                 f"these chains recorded {self.settings['record']}; pass those functions as record="
             )
-        if not all(
-            reproduces(self.posterior, each) for each in self.run.ensemble.witnesses(self.posterior.weight)
-        ):
+        if not all(reproduces(self.posterior, each) for each in self.run.ensemble.witnesses(self.posterior)):
             raise InputError("these chains were drawn with another model: their misfits are not this one's")
         return _advanced(
             self.run.fork(), total, record, self.settings, Checkpointer(None, "", self.posterior), progress
@@ -272,7 +277,7 @@ class Chains(MonteCarloResult):
         }
 
     def implied_witnesses(self) -> list[Witness]:
-        return self.run.ensemble.witnesses(self.posterior.weight)[:1]
+        return self.run.ensemble.witnesses(self.posterior)[:1]
 
     def to_record(self) -> Record:
         bare_run = replace(self.run, kept=[], traces=[], statistics=[])

@@ -22,6 +22,7 @@ from infdim_bayes.inference.optimize.map_result import MapResult
 from infdim_bayes.inference.results import Start
 from infdim_bayes.inference.sampling.ensemble import Evaluator
 from infdim_bayes.inference.sampling.mixture import Mixture
+from infdim_bayes.inference.sampling.penalized.gaussian import with_penalty
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.runtime.checks import whole_number
@@ -109,6 +110,8 @@ class Modes:
 
 def given_gaussian(posterior: Posterior, start: Start) -> LowRankGaussian | None:
     """Return `start` if it is a prior or an approximation of this very posterior, and otherwise None."""
+    if isinstance(start, Prior) and start.penalties and start == posterior.prior:
+        return with_penalty(LowRankGaussian.of_prior(posterior.prior))
     if isinstance(start, Prior) or (isinstance(start, GaussianResult) and start.posterior is posterior):
         return relative_to(posterior.prior, start, "start")
     return None
@@ -161,7 +164,7 @@ def _optimize(posterior: Posterior, start: Start | Block, steps: int, progress: 
     A sampler needs no exact mode, and there is none where the model ends before the cost's minimum.
     """
     try:
-        result, here = search(posterior, start, 1e-6, steps, progress)
+        result, here = search(posterior, start, 1e-4 if posterior.penalty else 1e-6, steps, progress)
     except ConvergenceError as error:
         return error.result
     except SolveError:
@@ -202,7 +205,7 @@ def _mode_at(result: MapResult) -> Mode:
     with suppress(SolveError), result.posterior.at(result.whitened) as here:
         spectrum = misfit_spectrum(here, "gauss_newton", 0.01)
         gaussian = LowRankGaussian(result.posterior.prior, result.whitened, spectrum.values, spectrum.vectors)
-        return Mode(gaussian, result.cost, spectrum.log_det)
+        return Mode(with_penalty(gaussian), result.cost, spectrum.log_det)
     return _mode_with_prior_covariance(result)
 
 

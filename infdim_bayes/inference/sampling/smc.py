@@ -5,7 +5,6 @@ from typing import Any, Self
 import numpy as np
 
 from infdim_bayes.core.distributions.base import Moments
-from infdim_bayes.core.distributions.low_rank import LowRankGaussian
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.inference.monte_carlo import BatchMeans, MonteCarloResult
 from infdim_bayes.inference.records import Record, Witness
@@ -16,6 +15,7 @@ from infdim_bayes.inference.sampling.ensemble import Evaluator
 from infdim_bayes.inference.sampling.kernels.methods import MethodName, method_named
 from infdim_bayes.inference.sampling.mixture import Mixture
 from infdim_bayes.inference.sampling.modes import SEARCHES, modes_around
+from infdim_bayes.inference.sampling.penalized.tempering import begin_annealing
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.runtime.checks import Array, whole_number
@@ -67,12 +67,12 @@ def smc(
     require_same(posterior.comm, "the seed and the sizes", np.array([*settings.values()], dtype=object))
     checkpointer = Checkpointer(checkpoint, "particles", posterior, settings)
     if state := checkpointer.resume():
-        checkpointer.confirm_best(state["annealing"].ensemble.witnesses(posterior.weight))
+        checkpointer.confirm_best(state["annealing"].ensemble.witnesses(posterior))
     else:
         initial, has_all_modes = _initial_distribution(
             posterior, start, key.at(0), searches if sampler.needs_gradient else 0, progress
         )
-        annealing = Annealing.begin(Evaluator(posterior), initial, particles, sampler, key.at(1))
+        annealing = begin_annealing(Evaluator(posterior), initial, particles, sampler, key.at(1))
         state = {"annealing": annealing, "has_all_modes": has_all_modes, "draws": [], "misfits": []}
     annealing = state["annealing"]
 
@@ -85,7 +85,7 @@ def smc(
         while len(state["draws"]) < sweeps:
             annealing.move()
             state["draws"].append(posterior.prior.physical(annealing.ensemble.parameters))
-            state["misfits"].append(annealing.ensemble.misfits)
+            state["misfits"].append(annealing.ensemble.data_misfits(posterior))
             save_if_due()
         witness = annealing.evaluator.witness() or checkpointer.witness
         result = _particles(settings | {"searches": searches}, witness, **state)
@@ -95,15 +95,16 @@ def smc(
 
 def _initial_distribution(
     posterior: Posterior, start: Start, key: Key, searches: int, progress: bool
-) -> tuple[Mixture, bool]:
-    """Return the distribution to temper from, and whether it is known to cover all modes."""
-    prior = Mixture.of(LowRankGaussian.of_prior(posterior.prior))
+) -> tuple[Mixture | None, bool]:
+    """Return the distribution to temper from, which is None for the prior, and whether it covers all modes."""
+    if start is posterior.prior and posterior.penalty:
+        start, searches = None, 0
     if start is None and not whole_number("searches", searches):
-        return prior, True
+        return None, True
     modes = modes_around(posterior, start, key, searches, progress)
     if start is not None:
         return modes.mixture(), modes.is_complete
-    return (prior, True) if len(modes.found) == 1 else (modes.mixture().with_prior(), modes.is_complete)
+    return (None, True) if len(modes.found) == 1 else (modes.mixture().with_prior(), modes.is_complete)
 
 
 def _particles(

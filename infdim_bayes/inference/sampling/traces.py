@@ -47,6 +47,7 @@ class Tracer:
 
     def __init__(self, posterior: Posterior, informed: Block, record: Recorded | None) -> None:
         self._prior, self._comm, space = posterior.prior, posterior.comm, posterior.prior.space
+        self._posterior = posterior
         parts = {name or "m": part for name, part in space.parts.items()}
         self._arrays = [
             name
@@ -57,13 +58,16 @@ class Tracer:
         self._probes = self._prior.white_noise(Stream.TRACES.key(), range(PROJECTIONS))
         self._informed, self._record = informed, require_record(record)
         reserved = {"chain", "draw", "misfit", "averages", "informed", *self._arrays}
+        reserved |= {"total_variation"} if posterior.penalty else set()
         if taken := sorted(self._record.keys() & reserved):
             raise InputError(f"record has the names {taken}, which are in use; choose others")
         self._shapes: dict[str, tuple[int, ...]] = {}
 
     def __call__(self, ensemble: Ensemble, physical: Block) -> dict[str, Array]:
         """Return the traced numbers, with a row for each state. `physical` has the states' parameters m."""
-        traced = {"misfit": ensemble.misfits}
+        traced = {"misfit": ensemble.data_misfits(self._posterior)}
+        if self._posterior.penalty:
+            traced["total_variation"] = self._posterior.penalty(ensemble.parameters)
         if self._has_fields:
             traced["averages"] = (ensemble.parameters - self._prior.center).pair(self._probes)
             if self._informed.width:

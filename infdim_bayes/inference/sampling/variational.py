@@ -23,6 +23,8 @@ from infdim_bayes.inference.sampling.kernels.adaptation import max_fit_states
 from infdim_bayes.inference.sampling.kernels.transitions import Target
 from infdim_bayes.inference.sampling.mixture import Mixture
 from infdim_bayes.inference.sampling.modes import SEARCHES, modes_around
+from infdim_bayes.inference.sampling.penalized.gaussian import mean_penalty
+from infdim_bayes.inference.sampling.penalized.tempering import PriorNormalizer
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.eigen import principal_axes, shared_eigh
 from infdim_bayes.linalg.random import Key
@@ -75,7 +77,7 @@ def variational(
     sizes = [whole_number("draws", draws, 1), whole_number("max_iterations", max_iterations), seed]
     require_same(posterior.comm, "the seed and the sizes", np.array(sizes, dtype=object))
     modes = modes_around(posterior, start, key.at(0), searches if start is None else 0, progress)
-    gaussian = modes.best.gaussian
+    gaussian, constant = modes.best.gaussian, PriorNormalizer.of(posterior.prior)
     needed_steps, averaged_steps, noise = -(-draws // (2 * PAIRS)), 0, 0.0
     recent = posterior.prior.space.zeros(0)
     history: list[Array] = []
@@ -85,12 +87,13 @@ def variational(
         """Return the present Gaussian, with J from the draws of the `last` steps."""
         values = np.concatenate(history[-last:])
         numbers = {
-            "objective": float(values.mean()),
-            "objective_error": float(values.std(ddof=1) / np.sqrt(len(values))),
+            "objective": float(values.mean()) + constant.value,
+            "objective_error": float(np.hypot(values.std(ddof=1) / np.sqrt(len(values)), constant.error)),
+            "kl": gaussian.kl + mean_penalty(gaussian, key.at(2))[0] + constant.value,
             "evaluations": evaluator.evaluations,
             "failures": evaluator.failures,
         }
-        means = np.array([step.mean() for step in history])
+        means = np.array([step.mean() for step in history]) + constant.value
         return VariationalApproximation(
             gaussian, posterior, means, settings, numbers, witness=evaluator.witness()
         )
@@ -211,7 +214,7 @@ class VariationalApproximation(GaussianResult):
         super().__init__(gaussian, variances)
         self.witness = witness
         self.posterior, self.history, self.settings = posterior, history, settings
-        self.kl, self.seed = gaussian.kl, settings["seed"]
+        self.kl, self.seed = numbers.get("kl", gaussian.kl), settings["seed"]
         self.objective, self.objective_error = numbers["objective"], numbers["objective_error"]
         self.evaluations, self.failures = numbers["evaluations"], numbers["failures"]
 

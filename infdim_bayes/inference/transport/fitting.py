@@ -110,7 +110,7 @@ def _map_at(here: Evaluation, tolerance: float, known: LowRankGaussian | None = 
     posterior, prior = here.posterior, here.posterior.prior
     values, vectors, changes = _eigenpairs(here, tolerance, known)
     gaussian = LowRankGaussian(prior, here.whitened, values, vectors)
-    is_near_minimum = prior.norm(gaussian.power(here.gradient, -0.5)) < 1
+    is_near_minimum = not posterior.penalty and prior.norm(gaussian.power(here.gradient, -0.5)) < 1
     step = gaussian.power(here.gradient, -1.0) * -float(is_near_minimum)
     gaussian = replace(gaussian, mean=here.whitened + step)
     if not len(values):

@@ -61,7 +61,7 @@ class Images(NamedTuple):
     positions: Block
     parameters: Block  # the Gaussian coordinates x
     predictions: Array
-    misfits: Array  # w Phi
+    misfits: Array  # w Phi, and the penalty of any total variation
     log_densities: Array  # of the map's draws, against the prior
     outcomes: np.ndarray
     solves: np.ndarray
@@ -226,6 +226,7 @@ class TransportMap:
         positions, xi = positions + self._along_axes(coordinates), xi + self._along_axes(residuals)
         log_densities = self._log_density(positions, xi, coordinates, targets + residuals) + log_dets
         parameters = parameters + self.directions @ coordinates
+        misfits += self.posterior.penalty(parameters)
         return Images(positions, parameters, predictions, misfits, log_densities, outcomes, solves, failure)
 
     def _search(self, origin: Block, target: Array) -> "RootSearch[_Trial]":

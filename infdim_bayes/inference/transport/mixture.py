@@ -45,7 +45,7 @@ class Tally(NamedTuple):
     """The numbers of draws, with an entry for each. As an array, its rows are stored in this order."""
 
     log_weights: Array  # of the map's own root; minus infinity where there is none
-    misfits: Array  # w Phi at the draw
+    misfits: Array  # as in `Images`
     outcomes: Array
     solves: Array
     missed_log_weights: Array  # of another root that no map reaches

@@ -15,6 +15,7 @@ from infdim_bayes.inference.sampling.annealing import Annealing
 from infdim_bayes.inference.sampling.ensemble import Ensemble, Evaluator
 from infdim_bayes.inference.sampling.kernels.methods import HMC, PCN
 from infdim_bayes.inference.sampling.mixture import Mixture
+from infdim_bayes.inference.sampling.penalized.tempering import begin_annealing
 from infdim_bayes.inference.transport.draws import Run
 from infdim_bayes.inference.transport.mixture import OtherRoots, Tally, Transports
 from infdim_bayes.inference.transport.weights import Weights
@@ -87,11 +88,11 @@ class Remedy:
     def in_parameter(run: Run, count: int) -> "Remedy":
         """Return the annealing from the prior, which is joined by the modes' Gaussians if there are several."""
         maps, posterior = run.transports.maps, run.transports.posterior
-        initial = Mixture.of(LowRankGaussian.of_prior(posterior.prior))
+        initial = None
         if len(maps) > 1:
             initial = Mixture([each.gaussian for each in maps], run.transports.shares).with_prior()
         particles = max(count // 4, MIN_PARTICLES)
-        annealing = Annealing.begin(Evaluator(posterior), initial, particles, HMC, run.key.at(3))
+        annealing = begin_annealing(Evaluator(posterior), initial, particles, HMC, run.key.at(3))
         return Remedy(annealing, count, is_in_noise=False)
 
     def finish(self, run: Run, report: Progress, after_step: Callable[[], None]) -> None:

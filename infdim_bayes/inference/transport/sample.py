@@ -15,6 +15,7 @@ from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.monte_carlo import BatchMeans, at_least_rounding
 from infdim_bayes.inference.results import diagnosis_of
 from infdim_bayes.inference.sampling.annealing import Level
+from infdim_bayes.inference.sampling.penalized.tempering import PriorNormalizer
 from infdim_bayes.inference.transport.draws import Run
 from infdim_bayes.inference.transport.maps import Outcome
 from infdim_bayes.inference.transport.mixture import Transports
@@ -98,10 +99,10 @@ class Work:
             return _annealed(transports, weights, self.remedies[-1], solves)
         has_root = np.isfinite(weights.logarithms)
         kept = weights.relative[has_root] / count
-        numbers = _numbers(
-            transports, weights, weights.faults(), float(kept @ tally.misfits[has_root]), solves
-        )
         parameters = parameters if has_root.all() else parameters[has_root]
+        misfit = float(kept @ (tally.misfits[has_root] - transports.posterior.penalty(parameters)))
+        constant = PriorNormalizer.of(transports.posterior.prior)
+        numbers = _numbers(transports, weights, constant, weights.faults() + constant.faults, misfit, solves)
         return Sample(parameters, kept, [], numbers, is_plain=not weights.has_all_roots)
 
     def _anneal(
@@ -110,7 +111,7 @@ class Work:
         run = self.run
         self.remedies = [each for each in self.remedies if each.count == weights.count]
         suits_noise = len(run.transports.maps) == 1 and not (weights.has_all_roots or weights.is_too_narrow)
-        if suits_noise and not self.remedies:
+        if suits_noise and not (self.remedies or run.transports.posterior.penalty):
             self.remedies.append(Remedy.in_noise(run, parameters, weights.tally))
         if self.remedies:
             self.remedies[-1].finish(run, report, after_step)
@@ -120,15 +121,22 @@ class Work:
 
 
 def _numbers(
-    transports: Transports, weights: Weights, faults: list[str], mean_misfit: float, solves: int
+    transports: Transports,
+    weights: Weights,
+    constant: PriorNormalizer,
+    faults: list[str],
+    mean_misfit: float,
+    solves: int,
 ) -> dict[str, Any]:
     """Return the numbers of draws that were not annealed."""
     log_normalizer = weights.log_normalizer
     faults = faults + ([] if transports.has_all_modes else ["there are more modes than were found"])
     return {
         "effective_size": weights.effective_size,
-        "log_normalizer": log_normalizer,
-        "log_normalizer_error": at_least_rounding(weights.log_normalizer_error, log_normalizer),
+        "log_normalizer": log_normalizer - constant.value,
+        "log_normalizer_error": at_least_rounding(
+            float(np.hypot(weights.log_normalizer_error, constant.error)), log_normalizer
+        ),
         "gap": max(weights.objective + log_normalizer, 0.0),
         "gap_error": at_least_rounding(weights.gap_error(), log_normalizer),
         "expected_misfit": mean_misfit / transports.posterior.weight,
@@ -147,13 +155,15 @@ def _numbers(
 def _annealed(transports: Transports, weights: Weights, remedy: Remedy, solves: int) -> Sample:
     annealing, error = remedy.annealing, remedy.error or 0.0
     parameters, kept, misfits = remedy.kept()
-    numbers = _numbers(transports, weights, annealing.faults(), float(kept @ misfits), solves)
+    misfit = float(kept @ (misfits - transports.posterior.penalty(parameters)))
+    constant = PriorNormalizer.of(transports.posterior.prior)
+    numbers = _numbers(transports, weights, constant, annealing.faults(), misfit, solves)
     numbers |= {
         "effective_size": _effective_size(parameters, kept),
         "log_normalizer": annealing.log_normalizer,
         "log_normalizer_error": error,
-        "gap": max(weights.objective + annealing.log_normalizer, 0.0),
-        "gap_error": weights.gap_error(error),
+        "gap": max(weights.objective + constant.value + annealing.log_normalizer, 0.0),
+        "gap_error": weights.gap_error(float(np.hypot(error, constant.error))),
         "divergences": annealing.divergences,
     }
     return Sample(parameters, kept, annealing.levels, numbers, is_plain=False)

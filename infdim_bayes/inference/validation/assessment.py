@@ -16,6 +16,7 @@ from infdim_bayes.inference.records import Record, Witness
 from infdim_bayes.inference.results import RESULT_TYPES, Result, WarmStart
 from infdim_bayes.inference.sampling.kernels.methods import MethodName, method_named
 from infdim_bayes.inference.sampling.modes import SEARCHES, Mode, Modes, find_modes
+from infdim_bayes.inference.sampling.penalized.tempering import PriorNormalizer
 from infdim_bayes.inference.validation.minimum import by_annealing, by_transport
 from infdim_bayes.inference.validation.objective_estimate import ObjectiveEstimate
 from infdim_bayes.inference.validation.verdict import Grade, Offsets, grade_of, verdict_of
@@ -53,7 +54,7 @@ class Objective(Result):
         objective: J, in nats. It is infinite if the model fails at any draw.
         objective_error: Its standard error.
         kl: The Kullback-Leibler divergence of the approximation from the prior.
-        kl_error: Zero, since that divergence is exact.
+        kl_error: Its standard error, which is zero unless the prior has a `TotalVariation`.
         expected_misfit: The approximation's mean of Phi, without the weight.
         expected_misfit_error: Its standard error.
         weight: The posterior's weight w.
@@ -205,7 +206,7 @@ def objective(
     """
     key = Key(seed)
     gaussian = _checked_gaussian(approximation, posterior, seed, whole_number("draws", draws, 2))
-    estimate = ObjectiveEstimate(posterior, gaussian, key.at(0))
+    estimate = ObjectiveEstimate(posterior, gaussian, key.at(0), PriorNormalizer.of(posterior.prior))
     with Progress(posterior.comm, "J", progress) as report:
         estimate.draw_until(draws, report)
     return Objective(
@@ -256,7 +257,8 @@ def assess(
     key = Key(seed)
     sizes = [whole_number("particles", particles, 8), 0 if draws is None else whole_number("draws", draws, 2)]
     gaussian = _checked_gaussian(approximation, posterior, seed, *sizes)
-    estimate, modes, least = ObjectiveEstimate(posterior, gaussian, key.at(0)), Modes([Mode(gaussian)]), None
+    estimate = ObjectiveEstimate(posterior, gaussian, key.at(0), PriorNormalizer.of(posterior.prior))
+    modes, least = Modes([Mode(gaussian)]), None
     is_own = isinstance(approximation, GaussianResult) and approximation.posterior is posterior
     if sampler.needs_gradient:
         modes = find_modes(posterior, approximation, key.at(1), searches, progress)
@@ -323,7 +325,7 @@ def _closest(posterior: Posterior, candidates: list[LowRankGaussian], key: Key) 
     values = []
     with Progress(posterior.comm, "", False) as quiet:
         for candidate in candidates:
-            estimate = ObjectiveEstimate(posterior, candidate, key)
+            estimate = ObjectiveEstimate(posterior, candidate, key, PriorNormalizer())
             estimate.draw_until(64, quiet)
             values.append(estimate.where_solved()[0])
     return candidates[int(np.argmin(values))]

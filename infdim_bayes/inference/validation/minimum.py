@@ -7,10 +7,10 @@ from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.monte_carlo import at_least_rounding
 from infdim_bayes.inference.records import Witness
-from infdim_bayes.inference.sampling.annealing import Annealing
 from infdim_bayes.inference.sampling.ensemble import Evaluator
 from infdim_bayes.inference.sampling.kernels.methods import SamplerMethod
 from infdim_bayes.inference.sampling.modes import Modes
+from infdim_bayes.inference.sampling.penalized.tempering import begin_annealing
 from infdim_bayes.inference.transport.draws import Run
 from infdim_bayes.inference.transport.sample import Work
 from infdim_bayes.linalg.blocks import Block
@@ -72,7 +72,7 @@ def by_annealing(
     """Return the minimum from SMC that starts at the modes' Gaussians."""
     evaluator = Evaluator(posterior)
     with Progress(posterior.comm, "Bridge", progress) as report:
-        annealing = Annealing.begin(evaluator, modes.mixture(), particles, method, key)
+        annealing = begin_annealing(evaluator, modes.mixture(), particles, method, key)
         annealing.run(report)
     value, is_alive = -annealing.log_normalizer, annealing.weights > 0
     ensemble, weights = annealing.ensemble[is_alive], annealing.weights[is_alive]
@@ -81,7 +81,7 @@ def by_annealing(
         at_least_rounding(annealing.error, value),
         ensemble.parameters,
         weights,
-        float(weights @ ensemble.misfits) / posterior.weight,
+        float(weights @ ensemble.data_misfits(posterior)) / posterior.weight,
         evaluator.evaluations,
         annealing.faults(),
         evaluator.witness(),

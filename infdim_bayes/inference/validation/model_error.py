@@ -122,6 +122,10 @@ def _fine_problem(posterior: Posterior, model: Model, given: Any) -> tuple[Prior
     for name, value, kind in (("fine_model", model, Model), ("fine_prior", prior, Prior)):
         if not isinstance(value, kind):
             raise InputError(f"{name} must be a {kind.__name__.lower()}, not a {type(value).__name__}")
+    prior.require_gaussian(
+        "it has no direct draws at which to compare the models",
+        "Give a Gaussian with fields of a plausible size as fine_prior",
+    )
     try:
         forward = bound(model, prior)
     except InputError as error:

@@ -12,6 +12,8 @@ from infdim_bayes.core.distributions.low_rank import LowRankGaussian
 from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.inference.monte_carlo import at_least_rounding
 from infdim_bayes.inference.sampling.ensemble import Evaluator
+from infdim_bayes.inference.sampling.penalized.gaussian import mean_penalty
+from infdim_bayes.inference.sampling.penalized.tempering import PriorNormalizer
 from infdim_bayes.linalg.blocks import slices
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.runtime.checks import Array
@@ -37,9 +39,15 @@ class ObjectiveTerms(TypedDict):
 
 
 class ObjectiveEstimate:
-    """The potentials at independent draws of a Gaussian, to which more can be added."""
+    """The potentials at independent draws of a Gaussian, to which more can be added.
 
-    def __init__(self, posterior: Posterior, gaussian: LowRankGaussian, key: Key) -> None:
+    They include the `constant`, the logarithm of the prior's own normaliser, whose error only the `terms` have.
+    """
+
+    def __init__(
+        self, posterior: Posterior, gaussian: LowRankGaussian, key: Key, constant: PriorNormalizer
+    ) -> None:
+        self._constant = constant
         self.evaluator, self._gaussian, self._key = Evaluator(posterior), gaussian, key
         self._potentials: Array = np.empty(0)
 
@@ -53,7 +61,7 @@ class ObjectiveEstimate:
         for part in slices(len(numbers)):
             positions = gaussian.unstandardize(gaussian.prior.white_noise(self._key, numbers[part]))
             fresh = self.evaluator(positions, gradients=False).misfits + gaussian.log_density(positions)
-            self._potentials = np.append(self._potentials, fresh)
+            self._potentials = np.append(self._potentials, fresh + self._constant.value)
             report.count(self.draws, count, "draws")
 
     def draw_until_accurate(self, minimum: float, report: Progress) -> None:
@@ -79,13 +87,15 @@ class ObjectiveEstimate:
         """Return J and its two terms. J is infinite if the model failed at any draw."""
         weight, kl, failures = self.evaluator.posterior.weight, self._gaussian.kl, self.evaluator.failures
         value, error = (np.inf, 0.0) if failures else self.where_solved()
+        penalty, penalty_error = mean_penalty(self._gaussian, self._key)
+        kl += penalty + self._constant.value
         return ObjectiveTerms(
             objective=value,
-            objective_error=error,
+            objective_error=float(np.hypot(error, self._constant.error)),
             kl=kl,
-            kl_error=0.0,
+            kl_error=float(np.hypot(penalty_error, self._constant.error)),
             expected_misfit=(value - kl) / weight,
-            expected_misfit_error=error / weight,
+            expected_misfit_error=float(np.hypot(error, penalty_error)) / weight,
             weight=weight,
             draws=self.draws,
             failures=failures,

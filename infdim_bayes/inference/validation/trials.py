@@ -10,7 +10,7 @@ from infdim_bayes.core.likelihoods.base import Likelihood
 from infdim_bayes.core.likelihoods.measured import NormalNoise
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.errors import InputError, RangeError, SolveError
-from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation, laplace
+from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation, laplace, require_laplace
 from infdim_bayes.inference.restart.checkpoint import Checkpointer, Destination, State
 from infdim_bayes.inference.results import Result, Start
 from infdim_bayes.linalg.blocks import Block
@@ -113,6 +113,11 @@ class Trials:
 
     def _posterior(self, logs: Array) -> Posterior:
         require_posterior(posterior := self._build(**self.named(logs)))
+        require_laplace(
+            posterior,
+            "learn rests on that. Compare a few settings by the log_evidence of smc, or choose the strength at which "
+            "the rms_residual of find_map is 1",
+        )
         return posterior
 
     def _tried(self, logs: Array) -> tuple[float, LaplaceApproximation | None]:

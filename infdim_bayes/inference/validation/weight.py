@@ -10,7 +10,7 @@ from scipy.optimize import minimize_scalar
 
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.errors import InputError, SolveError
-from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation, laplace
+from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation, laplace, require_laplace
 from infdim_bayes.inference.records import Record
 from infdim_bayes.inference.results import Result, Start
 from infdim_bayes.inference.sampling.smc import smc
@@ -121,17 +121,21 @@ def weight_path(
     if not len(ascending) or ascending[0] <= 0:
         raise InputError(f"weights must be a list of positive numbers, not {weights!r}")
     require_same(posterior.comm, "the weights", ascending)
+    if method == "laplace":
+        require_laplace(posterior, "Use method='smc'")
     rows = []
     with Progress(posterior.comm, "Weights", progress) as report:
         for index, weight in enumerate(ascending):
-            start = laplace(replace(posterior, weight=weight), start=start, progress=False)
+            trial = replace(posterior, weight=weight)
+            fit = None if posterior.penalty else laplace(trial, start=start, progress=False)
+            start = fit or start
             if method == "smc" and seed is not None:
-                found = smc(start.posterior, seed=seed + index, start=start, sweeps=4, progress=False)
+                found = smc(trial, seed=seed + index, start=start, sweeps=4, progress=False)
                 if not found.converged:
                     raise SolveError(f"at the weight {weight:g}, smc has {found.diagnosis}")
                 rows.append((found.kl, -found.log_normalizer, found.log_normalizer_error))
-            else:
-                rows.append((start.kl, -start.log_normalizer, np.nan))
+            elif fit:
+                rows.append((fit.kl, -fit.log_normalizer, np.nan))
             report.update((index + 1) / len(ascending), f"w = {weight:.3g}: min J = {rows[-1][1]:.6g}")
     kl, minimum, error = np.transpose(rows)
     settings = {"method": method, "seed": seed}
@@ -230,6 +234,9 @@ def choose_weight(
         SolveError: If the first Laplace approximation fails, or held-out data have no density at any weight.
     """
     require_posterior(posterior)
+    require_laplace(
+        posterior, "choose_weight rests on that. Choose the weight with the prior's Gaussian base"
+    )
     if noise not in ("scaled", "stated"):
         raise InputError(f"noise must be 'scaled' or 'stated', not {noise!r}")
     rows = fold_rows(folds, posterior.forward.size, seed)

@@ -1,5 +1,6 @@
 """A negative power of L = M^-1 A, by rational approximation, for symmetric A and M with L >= 1."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 import numpy as np
@@ -85,15 +86,20 @@ class FractionalInverse:
             result = self._solver.solve(self._mass @ result)
         return result
 
-    def undo(self, values: Block, mass_solver: Solver) -> Block:
-        """Return the z for which `solve`(M z) gives these values. The fraction's zeros lie between its poles."""
+    def undo(self, values: Block, steps: Iterable[tuple[Solver, SparseMatrix]]) -> Block:
+        """Return the z for which `solve`(M z) gives these values, by the `undo_steps`."""
+        for solver, matrix in steps:
+            values = solver.solve(matrix @ values)
+        return values * (1 / self._weights.sum())
+
+    def undo_steps(self, mass_solver: Solver) -> Iterator[tuple[Solver, SparseMatrix]]:
+        """Yield a solver and a matrix for each factor of the inverse. The fraction's zeros lie between its poles."""
         for low, high in zip(self._shifts, self._shifts[1:], strict=False):
             ends = np.nextafter(low + 1e-100, high), np.nextafter(high, low)
             zero = brentq(lambda shift: self._fraction(-shift), *ends, xtol=1e-300, rtol=1e-15)
-            values = self._shifted(zero).solve(self._matrix(high) @ values)
+            yield self._shifted(zero), self._matrix(high)
         for shift in [self._shifts[0]] + [0.0] * self._whole_power:
-            values = mass_solver.solve(self._matrix(shift) @ values)
-        return values * (1 / self._weights.sum())
+            yield mass_solver, self._matrix(shift)
 
     @cached_property
     def lowest(self) -> float:

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from infdim_bayes.core.distributions.low_rank import LowRankGaussian
+from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.distributions.variation.functional import Penalty
 from infdim_bayes.inference.sampling.ensemble import Ensemble, Evaluator
 from infdim_bayes.inference.sampling.mixture import Mixture
 from infdim_bayes.linalg.blocks import Block
@@ -27,16 +29,24 @@ QUARTER_TURN = np.pi / 2
 class Target:
     """The measure posterior^beta `initial`^(1 - beta), for beta = `tempering`, written against a `reference`.
 
-    Without an initial distribution it is the posterior.
+    Without an initial distribution it is the posterior. With `keeps_penalty`, the initial distribution is multiplied
+    by exp(-penalty) for the prior's total variation, which thus has its whole strength at any beta.
     """
 
     reference: Mixture
     initial: Mixture | None = None
     tempering: float = 1.0
+    keeps_penalty: bool = False
+
+    @property
+    def _prior(self) -> Prior:
+        return self.reference.components[0].prior
 
     def potential(self, ensemble: Ensemble) -> Array:
         """Return U at each state. It is infinite where the model failed."""
         potential = self.tempering * ensemble.misfits + self.reference.log_density(ensemble.positions)
+        if self.keeps_penalty:
+            potential += (1 - self.tempering) * Penalty(self._prior.penalties)(ensemble.parameters)
         if self.initial is None:
             return potential
         return potential - (1 - self.tempering) * self.initial.log_density(ensemble.positions)
@@ -51,6 +61,9 @@ class Target:
         if labels is None:
             labels = np.zeros(ensemble.width, dtype=int)
         gradients = self.tempering * ensemble.gradients + self.reference.log_density_gradients(positions)
+        if self.keeps_penalty:
+            in_x = Penalty(self._prior.penalties).gradients(ensemble.parameters)
+            gradients = gradients + (1 - self.tempering) * self._prior.root_transpose(in_x)
         if self.initial is not None:
             gradients = gradients - (1 - self.tempering) * self.initial.log_density_gradients(positions)
         return self.reference.apply(lambda gaussian, block: gaussian.power(block, -0.5), labels, gradients)

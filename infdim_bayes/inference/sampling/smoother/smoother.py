@@ -48,11 +48,15 @@ def ensemble_smoother(
         The members, with a diagnosis of how they may be wrong.
 
     Raises:
-        InputError: If an argument is invalid, the likelihood is of another kind, or the checkpoint is from another
-            problem.
+        InputError: If an argument is invalid, the likelihood or the prior is of another kind, or the checkpoint is
+            from another problem.
         SolveError: If the model fails at nearly all members.
     """
     require_posterior(posterior)
+    posterior.prior.require_gaussian(
+        "the smoother's linear update would ignore the total variation",
+        "Use sample or smc with method='pcn', which need no derivatives either",
+    )
     readings_of(posterior.likelihood)
     key, members = Key(seed), whole_number("members", members, 4)
     max_runs = RUNS_PER_MEMBER * members if max_runs is None else whole_number("max_runs", max_runs, 1)

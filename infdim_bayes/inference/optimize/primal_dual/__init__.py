@@ -1,0 +1,1 @@
+"""The primal-dual Newton method for a prior with a total variation."""
