@@ -118,8 +118,7 @@ def errors(problem: Problem, cells: int) -> dict[str, Any]:
 if __name__ == "__main__":
     wanted, tables = sys.argv[1:] or ["steps", "errors"], {}
     if "steps" in wanted:
-        for each in NOISE:
-            tables[each.__name__] = {f"n = {n}": counts(each, n, 200.0) for n in (32, 64, 128, 256)}
+        tables["darcy"] = {f"n = {n}": counts(darcy, n, 200.0) for n in (32, 64, 128, 256)}
     if "errors" in wanted:
         tables["error, n = 64"] = {each.__name__: errors(each, 64) for each in NOISE}
     for title, table in tables.items() if WORLD.rank == 0 else ():

@@ -170,6 +170,9 @@ def refined_draws(
         SolveError: If the model fails at the approximation's centre, or at most of the draws.
     """
     posterior, key, length = approximation.posterior, Key(seed), max(-(-count // CHAINS), 4)
+    posterior.prior.require_gaussian(
+        "this Gaussian cannot be refined", "Take the materials from sample or smc"
+    )
     prior, features, stage_length = posterior.prior, Features(posterior), int(np.clip(length // 5, 2, 50))
     total = stage_length * len(TEMPERINGS) + length
     with Progress(posterior.comm, "Materials", progress) as report:

@@ -129,6 +129,17 @@ def test_the_map_point_of_an_array(spread):
     )
 
 
+@pytest.mark.thorough
+def test_beside_a_level_set_the_map_point_is_the_same(comm):
+    """The two parts have their own data, so neither changes the other's minimum."""
+    alone = image(comm, weight=1.0)
+    space, gaussian = alone.prior.space.functions, alone.prior.base
+    priors = {"zones": ib.LevelSet(gaussian, {"low": 1.0, "high": 2.0}), "m": alone.prior}
+    models = [ib.DirectModel(parameter={name: space}, observe=ib.Points(PLACES)) for name in priors]
+    both = ib.find_map(ib.Posterior(priors, ib.Stack(models), ib.GaussianNoise(np.tile(VALUES, 2), std=0.1)))
+    assert_allclose(whole(both.point["m"]), whole(ib.find_map(alone).point), atol=2e-4)
+
+
 def test_a_huge_strength_leaves_the_best_constant(comm):
     precision, mean, _, _, _ = dense_problem("matern")
     best = (precision @ mean).sum() + 70 * VALUES.sum(), precision.sum() + 70 * 60
@@ -296,6 +307,7 @@ def test_what_would_ignore_the_total_variation_is_refused(comm, folder):
         lambda: ib.predict(prior, model),
         lambda: ib.design_sensors(prior, model, 1, std=0.1),
         lambda: ib.LevelSet(prior, [0, 1]),
+        lambda: ib.LevelSet(prior.base, {"a": 0.0, "b": prior}),
         lambda: ib.save(folder, prior),
         lambda: ib.plot(prior),
     ]

@@ -85,6 +85,11 @@ class LevelSet(TransformedPrior):
             raise InputError(f"separation must be a number from 0, not {separation!r}")
         self.separation = float(cost)
         self.field_prior, self.field_space = require_plain(prior), prior.space
+        for each in (prior, *(values.values() if isinstance(values, Mapping) else ())):
+            if isinstance(each, Prior):
+                each.require_gaussian(
+                    "it cannot be inside a LevelSet", "Give that a Gaussian, or make this another part"
+                )
         self._std = _typical_std(prior)
         if width is None:
             width = self.default_width() if is_named else 0.1

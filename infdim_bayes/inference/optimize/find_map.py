@@ -9,7 +9,7 @@ from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.posterior import Evaluation, Posterior, require_posterior
 from infdim_bayes.errors import ConvergenceError, InputError, SolveError
 from infdim_bayes.inference.optimize.directions import DIRECTIONS, Direction
-from infdim_bayes.inference.optimize.interfaces import InterfaceNewton, mixing_cost
+from infdim_bayes.inference.optimize.interfaces import InterfaceNewton, PrimalDualInterfaceNewton, mixing_cost
 from infdim_bayes.inference.optimize.line_search import line_search
 from infdim_bayes.inference.optimize.map_result import Iterate, MapResult, map_of
 from infdim_bayes.inference.optimize.narrowing import (
@@ -145,6 +145,8 @@ def _direction_for(posterior: Posterior, method: Method) -> tuple[Method, type[D
         raise InputError(f"method must be 'auto', 'newton' or 'lbfgs', not {method!r}")
     if method == "lbfgs":
         posterior.prior.require_gaussian("L-BFGS would stall at the kinks of its cost", "Use method='newton'")
+    elif level_sets_in(posterior.prior):
+        return method, PrimalDualInterfaceNewton if posterior.penalty else InterfaceNewton
     return method, PrimalDualNewton if posterior.penalty else DIRECTIONS[method]
 
 

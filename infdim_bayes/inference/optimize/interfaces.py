@@ -22,6 +22,8 @@ from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.optimize.directions import NewtonCG
 from infdim_bayes.inference.optimize.line_search import Proposal, tempered_cost
 from infdim_bayes.inference.optimize.newton_system import NewtonSystem
+from infdim_bayes.inference.optimize.primal_dual.direction import PrimalDualNewton
+from infdim_bayes.inference.optimize.primal_dual.system import PrimalDualSystem
 from infdim_bayes.inference.restart.checkpoint import State
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.cg import CGResult
@@ -235,3 +237,14 @@ class InterfaceNewton(NewtonCG):
             system.damping /= 2
         self._multipliers = self._aim if old is None else old + length * (self._aim - old)
         super().learn(before, after, proposal, length)
+
+
+class _DampedPrimalDualSystem(PrimalDualSystem, _DampedSystem):
+    pass
+
+
+class PrimalDualInterfaceNewton(PrimalDualNewton, InterfaceNewton):
+    """Newton steps for a parameter that has a level set in one part, and a total variation in another."""
+
+    system: _DampedPrimalDualSystem
+    system_type = _DampedPrimalDualSystem

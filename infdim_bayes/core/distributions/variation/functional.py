@@ -114,7 +114,7 @@ class Penalty:
 
     def parts_of(self, block: Block) -> dict[str, Block]:
         """Return the rows of each part that has a variation."""
-        parts = block.space.split(block) if self else {}
+        parts = block.by_factor() if self else {}
         return {name: parts[name] for name in self.variations}
 
     def _joined(self, block: Block, function: Callable[[str, Block], Block]) -> Block:

@@ -6,6 +6,8 @@ eliminated point by point. As in Hintermüller and Stadler (2006), they are proj
 is made symmetric, so each step is one of descent for the smoothed cost.
 """
 
+from typing import ClassVar
+
 import numpy as np
 
 from infdim_bayes.core.distributions.variation.functional import LEAST_SMOOTHING
@@ -18,10 +20,8 @@ from infdim_bayes.inference.restart.checkpoint import State
 from infdim_bayes.linalg.random import Stream
 
 FASTEST_FALL = 0.1
-"""One step lowers the smoothing by this factor at most."""
-SHARE_OF_DECREMENT = 3.0
-"""The smoothing follows this multiple of the last step's squared Newton decrement. It and `FASTEST_FALL` were tuned for
-the fewest steps on the problems of benchmarks/total_variation.py."""
+"""The smoothing follows the last step's squared Newton decrement, but falls by this factor at most. With half or twice
+that decrement, the steps for benchmarks/total_variation.py are about as many."""
 
 
 class PrimalDualNewton(NewtonCG):
@@ -33,29 +33,34 @@ class PrimalDualNewton(NewtonCG):
 
     name = "primal-dual Newton"
     system: PrimalDualSystem
+    system_type: ClassVar[type[PrimalDualSystem]] = PrimalDualSystem
 
     def __init__(self, system: NewtonSystem, state: State) -> None:
-        super().__init__(PrimalDualSystem(system, state.get("wasted", 0)), state)
+        super().__init__(system, state)
+        self.system = self.system_type(self.system, state.get("wasted", 0))
+        self._length: float = state.get("length", 1.0)  # of the last step
         self._smoothing: float | None = state.get("smoothing")
         self._stored_path = state.get("path", [])
 
     def state(self) -> State:
         own = {"smoothing": self._smoothing, "path": self.system.path, "wasted": self.system.wasted}
-        return super().state() | own
+        return super().state() | own | {"length": self._length}
 
     def restore(self, here: Evaluation) -> None:
-        for parameter, smoothing in self._stored_path:
-            self.system.move_to(here.posterior.prior, parameter, smoothing)
+        for point in self._stored_path:
+            self.system.move_to(here.posterior.prior, *point)
         here.smooth(self._smoothing or here.smoothing)
 
     def propose(self, here: Evaluation, iteration: int) -> Proposal | None:
         self._lower(here, self._smoothing or _first_smoothing(here))
-        self.system.move_to(here.posterior.prior, here.parameter, here.smoothing)
+        self.system.move_to(here.posterior.prior, here.parameter, here.smoothing, self._length)
+        self._length = 1.0
         return super().propose(here, iteration)
 
     def learn(self, before: Evaluation, after: Evaluation, proposal: Proposal, length: float) -> None:
         super().learn(before, after, proposal, length)
-        fall = np.clip(-SHARE_OF_DECREMENT * proposal.slope / after.smoothing, FASTEST_FALL, 1.0)
+        self._length = length
+        fall = np.clip(-proposal.slope / after.smoothing, FASTEST_FALL, 1.0)
         self._lower(after, after.smoothing * (fall if self.system.tempering == 1 else 1.0))
 
     def recover(self, here: Evaluation, proposal: Proposal) -> Proposal | None:

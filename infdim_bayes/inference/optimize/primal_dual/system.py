@@ -43,16 +43,21 @@ class _Part:
         self._solver: Solver | None = None
         self._is_factored = False
 
-    def move_to(self, field: Block, smoothing: float) -> None:
-        """Linearise at this field. The duals take their own Newton step, and are projected onto the unit ball."""
+    def move_to(self, field: Block, smoothing: float, length: float) -> None:
+        """Linearise at this field, which this fraction of Newton's step has led to.
+
+        The duals take the whole step even so, and are projected onto the unit ball. That shows the next matrix the
+        kinks which shortened this step.
+        """
         slopes = self.variation.slopes(field)
         lengths = self.variation.lengths(slopes, smoothing)
         if self._last is None:
             duals = slopes / lengths
         else:
             old_slopes, old_lengths, duals = self._last
-            growth = np.sum(old_slopes * (slopes - old_slopes), axis=1, keepdims=True) / old_lengths
-            duals = (slopes - duals * growth) / old_lengths
+            change = (slopes - old_slopes) / length
+            growth = np.sum(old_slopes * change, axis=1, keepdims=True) / old_lengths
+            duals = (old_slopes + change - duals * growth) / old_lengths
             duals /= np.maximum(self.variation.lengths(duals, 0.0), 1.0)
         self._last, self._is_factored = (slopes, lengths, duals), False
         self.tensors = self.variation.tensors(*self._last)
@@ -102,7 +107,7 @@ class _Inverse(Preconditioner):
 
     def _loads_and_solutions(self, whitened: Block) -> tuple[Block, Block]:
         space = whitened.space
-        solutions = space.split(whitened)
+        solutions = whitened.by_factor()
         loads = {name: mass(solutions[name]) for name, mass in self.others.items()}
         for name, part in self.parts.items():
             loads[name] = part.precision.load(solutions[name])
@@ -127,7 +132,7 @@ class _Inverse(Preconditioner):
             if self.factor.width:
                 solutions, core = self._correction
                 solution = solution - solutions @ (core @ solutions.pair(load))
-            blocks = residual.space.split(solution)
+            blocks = solution.by_factor()
             whitened = {name: part.precision.whiten(blocks[name]) for name, part in self.parts.items()}
         return residual.space.join(blocks | whitened)
 
@@ -139,34 +144,34 @@ class PrimalDualSystem(NewtonSystem):
     """The system (I + K'TK + `tempering` H) step = -gradient. Its `preconditioner` holds only what is known of H.
 
     Attributes:
-        path: Each value of x at which T was taken, with its smoothing. The duals follow from these, so a checkpoint
-            needs no numbers at quadrature points.
+        path: Each value of x at which T was taken, with its smoothing and the length of the step to it. The duals
+            follow from these, so a checkpoint needs no numbers at quadrature points.
         wasted: The iterations since the last Jacobian that a new one would have saved.
     """
 
     def __init__(self, plain: NewtonSystem, wasted: int) -> None:
-        super().__init__(plain.rule, plain.preconditioner, plain.tempering)
+        vars(self).update(vars(plain))  # with whatever a level set's system has added
         self.wasted = wasted
-        self.path: list[tuple[Block, float]] = []
+        self.path: list[tuple[Block, float, float]] = []
         self._parts: dict[str, _Part] = {}
         self._inverse: _Inverse | None = None
 
-    def move_to(self, prior: Prior, parameter: Block, smoothing: float) -> None:
-        """Take T at this value of x."""
+    def move_to(self, prior: Prior, parameter: Block, smoothing: float, length: float) -> None:
+        """Take T at this value of x, which this fraction of the last Newton step has led to."""
         priors = _priors_of_parts(prior)
         self._others = {name: each.mass for name, each in priors.items() if not each.penalties}
         self._parts = self._parts or {
             name: _Part(variation, _gaussian_in(priors[name])) for name, variation in prior.penalties.items()
         }
-        blocks = parameter.space.split(parameter)
+        blocks = parameter.by_factor()
         for name, part in self._parts.items():
-            part.move_to(blocks[name], smoothing)
-        self.path.append((parameter, smoothing))
+            part.move_to(blocks[name], smoothing, length)
+        self.path.append((parameter, smoothing, length))
         self._inverse = None
 
     def inverse_at(self, here: Evaluation, known: Preconditioner) -> Preconditioner:
         if not self.path:
-            self.move_to(here.posterior.prior, here.parameter, here.smoothing)
+            self.move_to(here.posterior.prior, here.parameter, here.smoothing, 1.0)
         if self._inverse is None or self._inverse.factor is not known.factor:
             self._inverse = _Inverse(
                 known.mass, known.factor, known.core, parts=self._parts, others=self._others
@@ -199,7 +204,7 @@ class PrimalDualSystem(NewtonSystem):
 
 
 def _priors_of_parts(prior: Prior) -> Mapping[str, Prior]:
-    plain = prior.untransformed()
+    plain = _gaussian_in(prior)
     return plain.parts if isinstance(plain, JointPrior) else {"": plain}
 
 
