@@ -101,4 +101,4 @@ def _mixed(level_set: LevelSet, x: Array, scale: float) -> tuple[Array, Callable
         slope = sum(index * each for index, each in enumerate(slopes, 1))
         return mixed, lambda duals: slope * duals
     slopes += [shares[index] * first for index, (first, _) in steps.slopes(x).value_derivatives.items()]
-    return mixed, lambda duals: steps.joined(None, steps.summed([each * duals for each in slopes]))
+    return mixed, lambda duals: steps.gathered([each * duals for each in slopes])

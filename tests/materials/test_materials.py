@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from dolfinx import fem, mesh
+from mpi4py import MPI
 from scipy.special import ndtr
 from scipy.stats import multivariate_normal
 
@@ -97,6 +98,16 @@ def test_a_prior_of_named_materials_agrees_with_its_shares_and_its_draws(comm):
     assert (np.abs(given - shares) < 3.5 * np.sqrt(given * (1 - given) / 600)).all()
     row = found.table().iloc[1]
     assert [row.value_lower, row.value, row.value_upper] == pytest.approx([2.02, 3, 3.98], abs=0.17)
+
+
+@pytest.mark.split
+def test_the_areas_of_draws_do_not_depend_on_the_ranks(comm):
+    ours, serial = (
+        named_posterior(square(each, 4)).prior.materials(draws=8) for each in (comm, MPI.COMM_SELF)
+    )
+    assert ours.areas == pytest.approx(serial.areas, abs=1e-12) and ours.values == pytest.approx(
+        serial.values
+    )
 
 
 def test_weighted_draws_give_weighted_shares_in_one_part(comm):
@@ -190,6 +201,7 @@ def test_a_refined_approximation_follows_bayes_theorem_where_its_gaussian_does_n
     assert not own.converged and np.abs(own.probabilities()["1"] - exact).max() > 0.1
 
 
+@pytest.mark.split
 def test_an_approximation_finds_the_materials_and_keeps_its_draws(approximation):
     kept = approximation.material_draws
     found = approximation.materials()
@@ -295,6 +307,12 @@ def test_samplers_give_their_own_draws_or_say_why_not(tmp_path):
     run = ib.sample(posterior, 40, seed=0, method="pcn", warmup=10)
     assert run.materials().probabilities()["b"] == pytest.approx((run.draws.array > 1).mean(axis=0))
     assert "not be calibrated" in ib.ensemble_smoother(posterior, 30, seed=0).materials().diagnosis
+    wide = ib.Posterior(
+        ib.LevelSet(prior.field_prior, [0, 2], width=1), posterior.model, posterior.likelihood
+    )
+    moved = ib.transport(wide, 16, seed=0, searches=0, anneal=False)
+    assert moved.materials().probabilities()["1"] == pytest.approx(moved.weights @ (moved.draws.array > 1))
+    assert ib.variational(wide, seed=0, searches=0).materials(draws=64).method == "linearized"
     forgetful = ib.sample(posterior, 10, seed=0, method="pcn", warmup=0, keep_every=0)
     with pytest.raises(ib.InputError, match="keep_every"):
         forgetful.materials()
