@@ -163,25 +163,19 @@ class SparseMatrix:
     def multiply(self, values: Array, *, transpose: bool = False) -> Array:
         """Return the product with an array of owned rows, in Fortran order."""
         is_block = values.shape[1] >= MIN_BATCH and len(values) == self.mat.getLocalSize()[not transpose]
-        if is_block and self.entries is not None:
-            return _block_product(self.entries, values, self.mat.getLocalSize()[transpose], transpose)
-        if is_block and self.mat.comm.size > 1:
-            return self._shared_product(values, transpose)
-        return self.by_column(self.mat.multTranspose if transpose else self.mat.mult, values, transpose)
-
-    def _shared_product(self, values: Array, transpose: bool) -> Array:
-        """Return the product on several ranks, with one exchange of ghost rows for all columns."""
-        height, owned = self.mat.getLocalSize()
+        if not is_block or (self.entries is None and self.mat.comm.size == 1):
+            return self.by_column(self.mat.multTranspose if transpose else self.mat.mult, values, transpose)
+        height, width = self.mat.getLocalSize()[transpose], values.shape[1]
+        if self.entries is not None:
+            return _block_product(self.entries, values, np.empty((0, width)), height, transpose)
         if self._local_rows is None or self._local_rows.state != self.mat.stateGet():
             self._local_rows = _LocalRows.of(self.mat, self._local_rows)
-        entries, halo, _ = self._local_rows
-        if not transpose:
-            whole = np.empty((owned + halo.size, values.shape[1]), order="F")
-            whole[:owned], whole[owned:] = values, halo.ghosts_of(values)
-            return _block_product(entries, whole, height, False)
-        sums = _block_product(entries, values, owned + halo.size, True)
-        halo.add_to_owners(sums[owned:], sums[:owned])
-        return np.asfortranarray(sums[:owned])
+        entries, halo, _ = self._local_rows  # the ghost rows of all columns travel together
+        ghosts = np.empty((halo.size, width)) if transpose else halo.ghosts_of(values)
+        result = _block_product(entries, values, ghosts, height, transpose)
+        if transpose:
+            halo.add_to_owners(ghosts, result)
+        return result
 
     def by_column(
         self,
@@ -243,17 +237,25 @@ class SparseMatrix:
         return scipy.sparse.csr_array((values, columns, starts), shape=(len(starts) - 1, self.columns.size))
 
 
-def _block_product(matrix: Entries, values: Array, height: int, transpose: bool) -> Array:
-    """Return the product of the matrix or its transpose, which has so many rows, with `LANES` columns at a time."""
-    values, result = (
-        np.require(values, np.float64, ["F", "W"]),
-        np.empty((height, values.shape[1]), order="F"),
-    )
-    given, products = aligned_zeros(len(values), LANES), aligned_zeros(height, LANES)
+def _block_product(matrix: Entries, values: Array, ghosts: Array, height: int, transpose: bool) -> Array:
+    """Return so many owned rows of the product with the matrix or its transpose, `LANES` columns at a time.
+
+    The `ghosts` are the rows that go with the matrix's last columns. The matrix reads them, and its transpose writes them.
+    """
+    values = np.require(values, np.float64, ["F", "W"])
+    result, owned = np.empty((height, values.shape[1]), order="F"), height if transpose else len(values)
+    given = aligned_zeros(len(values) + (not transpose) * len(ghosts), LANES)
+    products = aligned_zeros(height + transpose * len(ghosts), LANES)
     places, ones = np.arange(max(len(values), height), dtype=np.uint32), np.ones(LANES)
     for part in slices(values.shape[1], LANES):
+        lanes = slice(part.stop - part.start)
         interleave(places, values.T[part], ones, given)
-        (_multiply_transposed if transpose else _multiply)(matrix, given, products)
+        if transpose:
+            _multiply_transposed(matrix, given, products)
+            ghosts[:, part] = products[owned:, lanes]
+        else:
+            given[owned:, lanes] = ghosts[:, part]
+            _multiply(matrix, given, products)
         deinterleave(places, result.T[part], ones, products)
     return result
 

@@ -190,7 +190,7 @@ def holds_within_scatter(
 def _predict(posterior: Posterior, point: Block, steps: int = 1) -> Array:
     """Solve at the point, after `steps` - 1 solves on the straight way to it from the prior mean."""
     offset, here = point - posterior.prior.center, None
-    with solve_tolerance(TIGHTEST):
+    with solve_tolerance(TIGHTEST, may_reuse=True):
         for left in reversed(range(steps)):
             here = posterior.forward.at(point - (left / steps) * offset, here)
             here.close()

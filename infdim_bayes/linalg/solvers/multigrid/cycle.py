@@ -10,6 +10,7 @@ from petsc4py import PETSc
 from infdim_bayes.linalg.solvers.multigrid.coarsening import MAX_COARSEST, Levels
 from infdim_bayes.linalg.solvers.multigrid.matrices import Coupling, SquareMatrix
 from infdim_bayes.linalg.solvers.multigrid.panels import Panel, panels_like
+from infdim_bayes.linalg.solvers.multigrid.tiling import node_size_of
 
 
 class Cycle:
@@ -23,16 +24,16 @@ class Cycle:
     """
 
     def __init__(self, comm: MPI.Comm, levels: Levels, dtype: DTypeLike) -> None:
-        self.comm = comm
-        self._matrices = [SquareMatrix(comm, mat, dtype) for mat in levels.operators]
-        self._interpolations = [Coupling(comm, mat, dtype) for mat in levels.interpolations]
+        self.comm, self._node_size = comm, node_size_of(comm, levels.operators)
+        self._matrices = [SquareMatrix(comm, mat, dtype, self._node_size) for mat in levels.operators]
+        self._interpolations = [Coupling(comm, mat, dtype, self._node_size) for mat in levels.interpolations]
         last = levels.operators[-1]
         self._inverse = _DenseInverse(comm, last) if last.getSize()[0] <= MAX_COARSEST else None
 
     def with_finest(self, mat: PETSc.Mat, dtype: DTypeLike) -> Self:
         """Take another matrix, for which the same coarse levels are to serve, and return this cycle."""
         del self._matrices[0]
-        self._matrices.insert(0, SquareMatrix(self.comm, mat, dtype))
+        self._matrices.insert(0, SquareMatrix(self.comm, mat, dtype, self._node_size))
         return self
 
     def multiply(self, panel: Panel, out: Panel) -> None:
