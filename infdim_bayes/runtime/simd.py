@@ -312,3 +312,17 @@ def local_like(typing: Any, vectors: Any, length: Any) -> Any:
         return None
     signature, emit = _local_array(vectors.dtype, (length,))
     return signature.return_type(vectors, length), emit
+
+
+@intrinsic
+def opaque(typing: Any, counter: Any) -> Any:
+    """Return an integer of which the compiler knows nothing. It cannot unroll a loop that counts with one.
+
+    Unrolled, a loop of a few trips spends most of its time on finding the remainder.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        kind = ir.FunctionType(values[0].type, [values[0].type])
+        return builder.asm(kind, "", "=r,0", values, side_effect=False)
+
+    return counter(counter), emit

@@ -13,7 +13,7 @@ import numpy as np
 from infdim_bayes.linalg.solvers.multigrid.panels import Panel
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.compilation import kernel, subroutine
-from infdim_bayes.runtime.simd import in_lanes, local_like, zero_of
+from infdim_bayes.runtime.simd import in_lanes, local_like, opaque, zero_of
 
 type Tiles = np.ndarray
 """This has the entries of consecutive tiles, each row by row, in one list."""
@@ -59,7 +59,7 @@ def _tile_arithmetic(node_size: int) -> _TileArithmetic:
         while count > _ONE:
             add_tile(even, tiles, at, vectors, columns[at])
             add_tile(odd, tiles, at + step, vectors, columns[at + step])
-            at, count = at + _TWO * step, count - _TWO
+            at, count = at + _TWO * step, opaque(count - _TWO)
         if count:
             add_tile(even, tiles, at, vectors, columns[at])
         for i in range(size):
@@ -84,13 +84,15 @@ def _tile_arithmetic(node_size: int) -> _TileArithmetic:
     def spread(sums: Any, rows: Rows, node: Any, vectors: Any) -> None:
         """Subtract the transpose of one node's rows, times the sums, from the vectors."""
         starts, columns, tiles = rows
-        for at in range(np.uint64(starts[node]), np.uint64(starts[node + _ONE])):
+        at, end = np.uint64(starts[node]), np.uint64(starts[node + _ONE])
+        while at < end:
             for j in range(size):
                 place = size * columns[at] + j
                 total = vectors[place]
                 for i in range(size):
                     total -= tiles[size * (size * at + i) + j] * sums[i]
                 vectors[place] = total
+            at = opaque(at + _ONE)
 
     return _TileArithmetic(clear, add_tile, add_row, add_reversed_row, spread)
 
