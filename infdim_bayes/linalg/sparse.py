@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -39,24 +39,39 @@ def home_comm(comm: MPI.Comm) -> MPI.Comm:
     return home
 
 
-def moved_home(mat: PETSc.Mat, home: MPI.Comm) -> PETSc.Mat:
-    """Return the matrix on a `home_comm`, and destroy the given one. Collective.
+def moved_to(mat: PETSc.Mat, comm: PETSc.Comm) -> PETSc.Mat:
+    """Return the matrix on the communicator of another, and destroy the given one. Collective.
 
     What hypre makes lives on a communicator of its own, and on several ranks would never be freed once dropped.
     """
-    if home.size == 1:
+    if comm.size == 1:
         return mat
-    moved = PETSc.Mat().createAIJ(mat.getSizes(), csr=mat.getValuesCSR(), comm=home)
+    moved = mat_from_csr(csr_of(mat), mat.getSizes(), comm)
     mat.destroy()
     return moved
 
 
+def csr_of(mat: PETSc.Mat) -> scipy.sparse.csr_array:
+    """Return a copy of this rank's rows, whose columns have their global numbers."""
+    return scipy.sparse.csr_array(mat.getValuesCSR()[::-1], (mat.getLocalSize()[0], mat.getSize()[1]))
+
+
+def mat_from_csr(
+    rows: scipy.sparse.csr_array,
+    sizes: Any,
+    comm: MPI.Comm | PETSc.Comm,
+    block_sizes: tuple[int, int] = (1, 1),
+) -> PETSc.Mat:
+    """Undo `csr_of`. The `sizes` are the local and the global number of the rows, and of the columns. Collective."""
+    rows.sort_indices()
+    csr = *(np.asarray(each, PETSc.IntType) for each in (rows.indptr, rows.indices)), rows.data
+    return PETSc.Mat().createAIJ(sizes, block_sizes, csr=csr, comm=comm)
+
+
 def mat_of_rows(owned: "Array | scipy.sparse.sparray", rows: Space, columns: Space) -> PETSc.Mat:
-    """Return the matrix that has these rows on this rank, whose columns have their global numbers. Collective."""
-    csr = scipy.sparse.csr_array(owned).sorted_indices()
-    arrays = csr.indptr.astype(PETSc.IntType), csr.indices.astype(PETSc.IntType), csr.data
+    """Return the matrix between two spaces that has these rows on this rank. Collective."""
     sizes = [(each.local_size, each.size) for each in (rows, columns)]
-    return PETSc.Mat().createAIJ(sizes, csr=arrays, comm=home_comm(rows.comm))
+    return mat_from_csr(scipy.sparse.csr_array(owned, copy=True), sizes, home_comm(rows.comm))
 
 
 def diagonal_of(mat: PETSc.Mat) -> Array:
@@ -216,9 +231,7 @@ class SparseMatrix:
         source = (
             self.mat if chosen is None else submatrix(self.mat, chosen, np.arange(self.columns.local_size))
         )
-        starts, columns, values = source.getValuesCSR()
-        csr = (starts, columns, np.abs(values))
-        mat = PETSc.Mat().createAIJ(source.getSizes(), csr=csr, comm=home_comm(self.rows.comm))
+        mat = mat_from_csr(abs(csr_of(source)), source.getSizes(), home_comm(self.rows.comm))
         return SparseMatrix(mat, self.rows, self.columns)
 
     def on_first_rank(self) -> "SparseMatrix | None":
@@ -230,11 +243,10 @@ class SparseMatrix:
     def owned_rows(self) -> scipy.sparse.csr_array:
         """Return a copy of this rank's rows, with global column indices."""
         if self.entries is None:
-            starts, columns, values = self.mat.getValuesCSR()
-        else:
-            starts, columns = (each.astype(PETSc.IntType) for each in self.entries[:2])
-            values = self.entries.values.copy()
-        return scipy.sparse.csr_array((values, columns, starts), shape=(len(starts) - 1, self.columns.size))
+            return csr_of(self.mat)
+        starts, columns = (each.astype(PETSc.IntType) for each in self.entries[:2])
+        shape = len(starts) - 1, self.columns.size
+        return scipy.sparse.csr_array((self.entries.values.copy(), columns, starts), shape)
 
 
 def _block_product(matrix: Entries, values: Array, ghosts: Array, height: int, transpose: bool) -> Array:

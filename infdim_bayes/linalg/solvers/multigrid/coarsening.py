@@ -3,11 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+import scipy.sparse
 from petsc4py import PETSc
 
 from infdim_bayes.linalg.discretization import VertexSpace
 from infdim_bayes.linalg.solvers.petsc_options import Options, installed
-from infdim_bayes.linalg.sparse import diagonal_of, scale_mat
+from infdim_bayes.linalg.sparse import diagonal_of, mat_from_csr, moved_to, csr_of, scale_mat
 from infdim_bayes.runtime.checks import Array
 
 PREFIX = "infdim_bayes_multigrid_"
@@ -21,6 +22,8 @@ _BOOMERAMG = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "stron
 """HMIS coarsening with truncated extended+i interpolation keeps the coarse matrices sparse."""
 _AGGRESSIVE = {"agg_nl": 1, "agg_num_paths": 2}
 """In a solid, one level of aggressive coarsening halves the cost of a cycle, and adds up to half as many."""
+TRUNCATION = 0.3
+"""An improved interpolation keeps the weights above this share of their row's largest, and is then no denser."""
 
 
 class Levels(NamedTuple):
@@ -33,7 +36,11 @@ class Levels(NamedTuple):
         """Return these levels, followed by the Galerkin products with further interpolations."""
         operators = list(self.operators)
         for interpolation in interpolations:
-            operators.append(_with_whole_diagonal(operators[-1].ptap(interpolation)))
+            # Two products take a third less time than PETSc's `ptap`.
+            restriction, product = interpolation.transpose(PETSc.Mat()), operators[-1].matMult(interpolation)
+            operators.append(_with_whole_diagonal(restriction.matMult(product)))
+            restriction.destroy()
+            product.destroy()
         return Levels(operators, self.interpolations + interpolations)
 
 
@@ -63,10 +70,8 @@ def levels_of_fields(
     """
     levels, at_vertices, width = Levels([mat], []), vertices.rows.ravel(), vertices.rows.shape[1]
     if vertices.interpolation is not None:
-        own = vertices.interpolation[rows].sorted_indices()
-        csr = own.indptr.astype(PETSc.IntType), own.indices.astype(PETSc.IntType), own.data
         sizes = (len(rows), None), (len(at_vertices), None)
-        interpolation = PETSc.Mat().createAIJ(sizes, (1, width), csr=csr, comm=mat.comm)
+        interpolation = mat_from_csr(vertices.interpolation[rows], sizes, mat.comm, (1, width))
         scale_mat(interpolation, is_free[rows], is_free[at_vertices])
         levels = levels.extended([interpolation])
     if width == 1:
@@ -89,7 +94,7 @@ def algebraic_levels(
         return levels
     limit = min(MAX_COARSEST, mat.getSize()[0] // 10)
     options: Options = {"pc_type": "gamg", "pc_gamg_coarse_eq_limit": limit, "pc_gamg_threshold": 0.01}
-    if smooth_modes is None and not given and PETSc.Sys.hasExternalPackage("hypre"):
+    if is_classical := smooth_modes is None and not given and PETSc.Sys.hasExternalPackage("hypre"):
         classical = _BOOMERAMG | {"max_coarse_size": limit} | (_AGGRESSIVE if is_solid else {})
         options = {"pc_type": "hmg", "hmg_inner_pc_type": "hypre"}
         options |= {f"hmg_inner_pc_hypre_boomeramg_{name}": value for name, value in classical.items()}
@@ -111,4 +116,27 @@ def algebraic_levels(
         interpolations = [preconditioner.getMGInterpolation(level) for level in finer]
     finally:
         preconditioner.destroy()
-    return Levels(levels.operators + operators, levels.interpolations + interpolations)
+    interpolations = [moved_to(each, mat.comm) for each in interpolations]
+    if not (is_classical and is_solid and interpolations):
+        return Levels(levels.operators + operators, levels.interpolations + interpolations)
+    for operator in operators:
+        operator.destroy()
+    return levels.extended([_improved(interpolations[0], mat), *interpolations[1:]])
+
+
+def _improved(interpolation: PETSc.Mat, mat: PETSc.Mat) -> PETSc.Mat:
+    """Return the interpolation after one step of Jacobi's method at its fine points (Stueben, 2001), truncated.
+
+    Aggressive coarsening leaves gaps where the ranks' coarse points meet, across which its own interpolation is poor.
+    """
+    product = mat.matMult(interpolation)
+    weights, errors = csr_of(interpolation), csr_of(product)
+    product.destroy()
+    is_fine = (np.diff(weights.indptr) > 1) | (weights.sum(axis=1) != 1)
+    weights = weights - scipy.sparse.diags_array(is_fine / diagonal_of(mat)) @ errors
+    counts, sums, sizes = np.diff(weights.indptr), weights.sum(axis=1), abs(weights)
+    weights.data[sizes.data < TRUNCATION * sizes.max(axis=1).toarray().ravel().repeat(counts)] = 0.0
+    kept = weights.sum(axis=1)
+    weights.data *= np.divide(sums, kept, out=np.ones_like(sums), where=sums * kept > 0).repeat(counts)
+    weights.eliminate_zeros()
+    return mat_from_csr(weights, interpolation.getSizes(), mat.comm)

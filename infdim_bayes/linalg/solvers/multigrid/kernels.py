@@ -13,7 +13,7 @@ import numpy as np
 from infdim_bayes.linalg.solvers.multigrid.panels import Panel
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.compilation import kernel, subroutine
-from infdim_bayes.runtime.simd import in_lanes, local_like, opaque, zero_of
+from infdim_bayes.runtime.simd import in_lanes, local_like, opaque, prefetch, zero_of
 
 type Tiles = np.ndarray
 """This has the entries of consecutive tiles, each row by row, in one list."""
@@ -22,6 +22,8 @@ type Rows = tuple[np.ndarray, np.ndarray, Tiles]
 spares compiled code the test for negative ones."""
 
 _ZERO, _ONE, _TWO = np.arange(3, dtype=np.uint64)
+_AHEAD = np.uint64(48)
+"""Tiles are asked for so many ahead of their use."""
 
 
 class _TileArithmetic(NamedTuple):
@@ -57,6 +59,8 @@ def _tile_arithmetic(node_size: int) -> _TileArithmetic:
         clear(even)
         clear(odd)
         while count > _ONE:
+            if node_size > 1:
+                prefetch(tiles, np.int64(size * size * (at + _AHEAD * step)))
             add_tile(even, tiles, at, vectors, columns[at])
             add_tile(odd, tiles, at + step, vectors, columns[at + step])
             at, count = at + _TWO * step, opaque(count - _TWO)

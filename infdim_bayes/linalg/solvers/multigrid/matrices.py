@@ -22,7 +22,9 @@ class Coupling:
     def add_product(self, panel: Panel, out: Panel, factor: float = 1.0) -> None:
         """Add `factor` times the matrix times the panel to `out`."""
         ghosts = self.halo.ghosts_of(panel)
-        kernels_for(panel.shape[1], self._node_size).add_product(self.local, self.remote, factor, panel, ghosts, out)
+        kernels_for(panel.shape[1], self._node_size).add_product(
+            self.local, self.remote, factor, panel, ghosts, out
+        )
 
 
 class SquareMatrix:
@@ -73,9 +75,7 @@ class SquareMatrix:
     def sweep_backwards(self, loads: Panel, panel: Panel) -> None:
         """Improve the panel by one sweep."""
         triangles, ghosts = (self._lower, self._upper, self._remote), self._halo.ghosts_of(panel)
-        self._kernels(panel).sweep_backwards(
-            *triangles, self._pivots, self._excess, loads, panel, ghosts
-        )
+        self._kernels(panel).sweep_backwards(*triangles, self._pivots, self._excess, loads, panel, ghosts)
 
 
 def _row_sizes(rows: Rows, node_size: int) -> Array:

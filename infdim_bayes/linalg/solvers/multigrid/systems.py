@@ -15,7 +15,7 @@ from infdim_bayes.linalg.solvers.multigrid.cycle import Cycle
 from infdim_bayes.linalg.solvers.multigrid.krylov import System
 from infdim_bayes.linalg.solvers.multigrid.saddle_point import SaddlePoint, schur_terms
 from infdim_bayes.linalg.solvers.petsc_options import Options
-from infdim_bayes.linalg.sparse import SparseMatrix, diagonal_of, moved_home, scale_mat, submatrix
+from infdim_bayes.linalg.sparse import SparseMatrix, diagonal_of, scale_mat, submatrix
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 
@@ -172,7 +172,7 @@ class SystemBuilder:
             levels = coarsen(mat) if known is None else levels.extended(known)
             cycle = Cycle(self._comm, levels, dtype)
             if known is None:
-                self._interpolations[name] = [moved_home(each, self._comm) for each in levels.interpolations]
+                self._interpolations[name] = levels.interpolations
             self._earlier[name] = _Coarsened(cycle, diagonal, dtype)
             return cycle
         finally:

@@ -60,13 +60,17 @@ def parts_of(comm: MPI.Comm, mat: PETSc.Mat, dtype: DTypeLike, node_size: int, *
     """Return this rank's rows in tiles of this size, without the tiles of zeros. Collective."""
     rows, ranges = mat.getValuesCSR(), mat.getOwnershipRangesColumn()
     first, end = (int(each) // node_size for each in ranges[comm.rank : comm.rank + 2])
-    least = NEGLIGIBLE * np.abs(diagonal_of(mat)).reshape(-1, node_size).min(axis=1) if triangles else np.empty(0)
+    least = (
+        NEGLIGIBLE * np.abs(diagonal_of(mat)).reshape(-1, node_size).min(axis=1) if triangles else np.empty(0)
+    )
     starts = np.zeros((3, mat.getLocalSize()[0] // node_size + 1), np.uint32)
     diagonal, cut = np.zeros((len(least), node_size, node_size)), _cutter(node_size)
 
     def cut_into(count: int) -> tuple[np.ndarray, Tiles]:
         columns, tiles = np.empty(count, rows[1].dtype), np.empty(count * node_size**2, dtype)
-        cut(rows, first, end, least, (starts, columns, tiles), diagonal.ravel(), np.empty(node_size, np.int64))
+        cut(
+            rows, first, end, least, (starts, columns, tiles), diagonal.ravel(), np.empty(node_size, np.int64)
+        )
         return columns, tiles
 
     cut_into(0)
