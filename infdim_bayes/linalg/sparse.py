@@ -252,7 +252,7 @@ class SparseMatrix:
 def _block_product(matrix: Entries, values: Array, ghosts: Array, height: int, transpose: bool) -> Array:
     """Return so many owned rows of the product with the matrix or its transpose, `LANES` columns at a time.
 
-    The `ghosts` are the rows that go with the matrix's last columns. The matrix reads them, and its transpose writes them.
+    The `ghosts` are the rows that go with the matrix's last columns. It reads them, and its transpose writes them.
     """
     values = np.require(values, np.float64, ["F", "W"])
     result, owned = np.empty((height, values.shape[1]), order="F"), height if transpose else len(values)

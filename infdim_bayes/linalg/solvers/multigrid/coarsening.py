@@ -8,7 +8,7 @@ from petsc4py import PETSc
 
 from infdim_bayes.linalg.discretization import VertexSpace
 from infdim_bayes.linalg.solvers.petsc_options import Options, installed
-from infdim_bayes.linalg.sparse import diagonal_of, mat_from_csr, moved_to, csr_of, scale_mat
+from infdim_bayes.linalg.sparse import csr_of, diagonal_of, mat_from_csr, moved_to, scale_mat
 from infdim_bayes.runtime.checks import Array
 
 PREFIX = "infdim_bayes_multigrid_"

@@ -96,7 +96,7 @@ def _cutter(size: int) -> Callable[..., None]:
     ) -> None:
         """Merge each node's rows into tiles, and append each to its part. If `out` has no room, only count them.
 
-        This rank's columns are the nodes from `first` to `end`, which are then counted from zero. `places` is workspace.
+        This rank's columns are the nodes from `first` to `end`, and are counted from zero. `places` is workspace.
         """
         (row_starts, indices, values), (starts, columns, tiles), tile = rows, out, local_numbers(area)
         for node in range(starts.shape[1] - 1):
