@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from infdim_bayes.linalg.discretization import Discretization
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 from infdim_bayes.runtime.groups import SINGLE_GROUP, Groups
+from infdim_bayes.runtime.memory.recycling import recycling_memory
 
 SLICE_WIDTH = 32
 """The number of columns that are worked on at once.
@@ -99,6 +101,10 @@ class Space(ABC):
     def split_factors(self, block: "Block") -> dict[str, "Block"]:
         """Return the rows of the `block` in each of the `factors`. `join` undoes this too."""
         return self.split(block)
+
+    def recycling_memory(self) -> AbstractContextManager[None]:
+        """Return the context for a loop over slices of this space's vectors."""
+        return recycling_memory(8 * SLICE_WIDTH * self.local_size)
 
     def zeros(self, width: int = 1, *, dual: bool = False) -> "Block":
         """Return so many zero vectors."""

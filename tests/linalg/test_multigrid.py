@@ -14,10 +14,11 @@ from problems import darcy3d, darcy_model
 
 import infdim_bayes as ib
 from infdim_bayes.linalg.blocks import Block
-from infdim_bayes.linalg.solvers import factor_cost, selection
+from infdim_bayes.linalg.solvers import selection
 from infdim_bayes.linalg.solvers.factor_cost import Outlook
 from infdim_bayes.linalg.solvers.multigrid import krylov, refinement
 from infdim_bayes.linalg.solvers.tolerance import solve_tolerance
+from infdim_bayes.runtime.memory import limits
 
 
 @pytest.fixture
@@ -303,8 +304,8 @@ def test_the_choice_follows_the_cost_and_the_memory(comm, monkeypatch):
 
     assert method([22, 22, 22]) == method([130, 130, 3]) == "multifrontal Cholesky"
     assert method([41, 41, 41]) == "multigrid"
-    assert 1e8 < factor_cost.memory_of(comm) < 1e14
-    monkeypatch.setattr(factor_cost, "_memory_here", lambda: 3e7)
+    assert 1e8 < limits.memory_of(comm) < 1e14
+    monkeypatch.setattr(limits, "_memory_here", lambda: 3e7)
     assert method([22, 22, 22]) == "multigrid"
 
 

@@ -179,7 +179,8 @@ class Prior(GaussianMeasure):
         comm, count = self.space.comm, int(np.ceil(2 / error**2))
         sums = np.zeros(len(read(self.center)))
         groups = self.space.groups if self.space.groups.are_synchronised else SINGLE_GROUP
-        with Progress(groups.world_of(comm), "Variance", self.space.size > 50_000) as report:
+        report = Progress(groups.world_of(comm), "Variance", self.space.size > 50_000)
+        with report, self.space.recycling_memory():
             first = min(16 * groups.count, count)
             later = slices(count - first, SLICE_WIDTH * groups.count)
             for part in [slice(first), *(slice(first + each.start, first + each.stop) for each in later)]:

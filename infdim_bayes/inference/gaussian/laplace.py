@@ -84,7 +84,8 @@ def laplace(
         checkpoint, f"spectrum-{'budget' if budget else hessian}", posterior, settings, steps
     )
     result, here = search(posterior, start, rtol, max_iterations, progress, steps, method, stop_after)
-    with here, checkpointer, Progress(posterior.comm, "Laplace", progress) as report:
+    recycling = posterior.prior.space.recycling_memory()
+    with here, checkpointer, recycling, Progress(posterior.comm, "Laplace", progress) as report:
         if budget is None:
             spectrum = misfit_spectrum(here, hessian, tolerance, max_rank, report, checkpointer)
         else:

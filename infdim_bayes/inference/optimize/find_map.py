@@ -108,7 +108,8 @@ def search(
         max_iterations = settings.get("stop_after", kind.max_iterations)
     limit = settings["max_iterations"] = whole_number("max_iterations", max_iterations)
     checkpointer = checkpointer or Checkpointer(None, "map", posterior)
-    with checkpointer, Progress(posterior.comm, "MAP", progress) as report:
+    recycling = posterior.prior.space.recycling_memory()
+    with checkpointer, recycling, Progress(posterior.comm, "MAP", progress) as report:
         with solve_tolerance(min(1e-5 * rtol, 1e-9), may_reuse=True):
             state = checkpointer.resume()
             run = (

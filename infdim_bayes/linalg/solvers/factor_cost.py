@@ -1,15 +1,11 @@
 """Whether to factor a matrix or to iterate, by the time that each would take and the memory that there is."""
 
-import os
-from contextlib import suppress
 from math import inf
-from pathlib import Path
 from typing import NamedTuple
-
-from mpi4py import MPI
 
 from infdim_bayes.linalg.solvers.multigrid.systems import Split
 from infdim_bayes.linalg.sparse import SparseMatrix
+from infdim_bayes.runtime.memory.limits import memory_of
 
 ALWAYS_FACTORED = 10_000
 """Up to so many unknowns nothing is estimated: a factorisation takes a fraction of a second."""
@@ -56,22 +52,3 @@ def outlook_of(matrix: SparseMatrix, split: Split, *, symmetric: bool, solves: i
     if 8 * triangles * entries > MEMORY_SHARE * memory:
         return Outlook(fit=False, faster=faster)
     return Outlook(fit=True, faster=faster, max_rate=USUAL_RATE[kind] * (direct - setup) / iterating)
-
-
-def memory_of(comm: MPI.Comm) -> float:
-    """Return the bytes that these ranks may take, if each of their machines is like the least. Collective."""
-    machines = len(set(comm.allgather(MPI.Get_processor_name())))
-    return machines * comm.allreduce(_memory_here(), MPI.MIN)
-
-
-def _memory_here() -> float:
-    """Return this machine's memory, or the limit of a batch system or a container, which Linux's cgroups state."""
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
-            _, controller, group = line.split(":", 2)
-            name = "memory.limit_in_bytes" if controller else "memory.max"
-            for folder in (Path(group), *Path(group).parents):
-                with suppress(OSError, ValueError):  # no such controller, or no limit
-                    limits.append(int(Path(f"/sys/fs/cgroup/{controller}{folder}", name).read_text()))
-    return min(limits)
