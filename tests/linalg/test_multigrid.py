@@ -271,6 +271,18 @@ def test_stokes_flow_in_a_solid(comm, cell):
     assert_allclose(found, exact, atol=1e-8 * np.abs(exact).max())
 
 
+@pytest.mark.thorough
+@pytest.mark.split
+def test_an_elastic_solid_is_solved_in_tiles(comm):
+    domain = mesh.create_unit_cube(comm, 7, 7, 7)
+    model, direct = model_of("elastic", domain), model_of("elastic", domain, "direct")
+    found, exact = (each.solve(hundredfold).x.array for each in (model, direct))
+    assert_allclose(found, exact, atol=1e-9 * np.abs(exact).max())
+    backend = solver_of(model).backend
+    assert backend.refinements[False].scaled.system._node_size == 3
+    assert 8 < backend.iterations < 45
+
+
 def test_the_coarse_levels_of_a_slender_beam_can_turn(comm):
     """With the translations alone, it takes hundreds of iterations."""
     domain = mesh.create_rectangle(comm, [[0, 0], [0.02, 1]], [4, 200])

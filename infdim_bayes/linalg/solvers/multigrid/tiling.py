@@ -108,7 +108,7 @@ def _cutter(size: int) -> Callable[..., None]:
                 column = _NONE
                 for i in range(size):
                     if places[i] < row_starts[size * node + i + 1]:
-                        column = min(column, np.int64(np.uint64(indices[places[i]]) // np.uint64(size)))
+                        column = min(column, int(np.uint32(indices[places[i]])) // size)
                 if column == _NONE:
                     break
                 largest = 0.0
