@@ -78,6 +78,7 @@ nav:
       - scattering.md
       - microwave-imaging.md
       - seismic.md
+      - impedance-tomography.md
       - input-rules.md
       - demos.md
       - hippylib.md
@@ -110,6 +111,7 @@ nav:
           - reference/results.md
           - reference/scattering.md
           - reference/seismic.md
+          - reference/impedance.md
           - reference/extend.md
       - extending.md
       - architecture.md

@@ -69,6 +69,10 @@ from infdim_bayes.io.results.export import export, tabulate
 from infdim_bayes.io.results.load import load
 from infdim_bayes.io.results.save import save
 from infdim_bayes.materials.result import Materials
+from infdim_bayes.physics.impedance.difference import difference_imaging
+from infdim_bayes.physics.impedance.ktc import ElectrodeData, read_ktc, read_ktc_mesh
+from infdim_bayes.physics.impedance.model import ElectrodeModel
+from infdim_bayes.physics.impedance.tank import circular_tank
 from infdim_bayes.physics.scattering.antennas import FarField, LineAntennas, PlaneWaves
 from infdim_bayes.physics.scattering.fresnel import ScatteringData, read_fresnel
 from infdim_bayes.physics.scattering.medium.model import MediumScattering
@@ -107,6 +111,8 @@ __all__ = [
     "Domain",
     "Draws",
     "ElasticWaves",
+    "ElectrodeData",
+    "ElectrodeModel",
     "EllipticPrior",
     "EnsembleDraws",
     "ExternalModel",
@@ -165,9 +171,11 @@ __all__ = [
     "check_derivatives",
     "check_fit",
     "choose_weight",
+    "circular_tank",
     "compare",
     "coordinates",
     "design_sensors",
+    "difference_imaging",
     "discrete_update",
     "drop_missing",
     "ensemble_smoother",
@@ -189,6 +197,8 @@ __all__ = [
     "plot_scattering",
     "predict",
     "read_fresnel",
+    "read_ktc",
+    "read_ktc_mesh",
     "read_mesh",
     "read_observations",
     "read_segy",

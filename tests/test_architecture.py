@@ -48,6 +48,7 @@ ORDER = [
     "io.results",
     "extend",
     "physics",
+    "physics.impedance",
     "physics.scattering",
     "physics.seismic",
 ]

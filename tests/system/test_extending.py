@@ -159,6 +159,10 @@ def shipped_model(comm, name, folder):
     if name == "MediumScattering":
         survey = [1e8], ib.PlaneWaves([0.0]), ib.LineAntennas.on_a_circle(5, [0.0, 2.0])
         return ib.MediumScattering(space, *survey), ib.Positive(prior)
+    if name == "ElectrodeModel":
+        tank = ib.circular_tank(comm, radius=1, electrodes=4, edges=1)
+        space = fem.functionspace(tank.mesh, ("Lagrange", 1))
+        return ib.ElectrodeModel(tank, space, [1, 0, -1, 0]), ib.MaternPrior(space, std=0.5, length=1)
     if name == "ElasticWaves":
         ground = mesh.create_rectangle(comm, [[0, -400], [800, 0]], [4, 2], mesh.CellType.quadrilateral)
         medium, shot = (

@@ -81,13 +81,8 @@ def read_mesh(
             whole = read(MPI.COMM_SELF) if comm.rank == 0 else None
         outline = comm.bcast(whole and whole.without_rows())
         arrays = whole or outline
-    mesh = distribute_mesh(comm, arrays)
-    dim = mesh.topology.dim
-    mesh.topology.create_connectivity(dim - 1, dim)
-    tags = [
-        _tags(mesh, d, arrays.layers[d], name) for d, name in ((dim, "cell_tags"), (dim - 1, "facet_tags"))
-    ]
-    domain = Domain(mesh, tags[0], tags[1], arrays.names, arrays.counts)
+    domain = distribute_domain(comm, arrays)
+    dim = domain.mesh.topology.dim
     lost = [
         f"{count} of the {arrays.counts[d, tag]} elements of physical group {tag} are not "
         f"{'cells' if d == dim else 'facets of the cells'}, and are left out"
@@ -96,6 +91,17 @@ def read_mesh(
     for message in arrays.warnings + lost[:5]:
         warnings.warn(f"{path}: {message}", stacklevel=2)
     return domain if crs is None else set_crs(domain, crs)
+
+
+def distribute_domain(comm: MPI.Comm, arrays: MeshArrays) -> Domain:
+    """Return the mesh of which each rank has these slabs, with its tags. Collective."""
+    mesh = distribute_mesh(comm, arrays)
+    dim = mesh.topology.dim
+    mesh.topology.create_connectivity(dim - 1, dim)
+    tags = [
+        _tags(mesh, d, arrays.layers[d], name) for d, name in ((dim, "cell_tags"), (dim - 1, "facet_tags"))
+    ]
+    return Domain(mesh, tags[0], tags[1], arrays.names, arrays.counts)
 
 
 def distribute_mesh(comm: MPI.Comm, arrays: MeshArrays) -> Mesh:

@@ -1,0 +1,1 @@
+"""Electrical impedance tomography, by the complete electrode model."""
