@@ -51,11 +51,8 @@ def inclusion_errors(comm: MPI.Comm, cells: int) -> dict[str, float]:
         lambda std, length: ib.Posterior(ib.MaternPrior(space, std=std, length=length), model, noise),
         {"std": 1, "length": 0.5},
     )
-    level, sharp = ib.MaternPrior(space, std=1, length=0.5, mean=-0.5), None
-    for width in (0.5, 0.2, 0.1):
-        sharp = ib.find_map(
-            ib.Posterior(ib.LevelSet(level, [0, 2], width=width), model, noise), start=sharp, rtol=1e-4
-        )
+    level = ib.MaternPrior(space, std=1, length=0.5, mean=-0.5)
+    sharp = ib.find_map(ib.Posterior(ib.LevelSet(level, [0, 2]), model, noise))
     fields = {"smooth, with learned settings": smooth.approximation.mean, "level set": sharp.point}
     size = np.linalg.norm(true := truth(points.T))
     return {

@@ -1,5 +1,8 @@
 """Level sets of named materials: their prior, their derivatives, and the search that narrows them."""
 
+import shutil
+from pathlib import Path
+
 import linear
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ from numpy.testing import assert_allclose
 import infdim_bayes as ib
 from infdim_bayes.extend import check_prior
 from infdim_bayes.inference.optimize.narrowing import Stage
+from infdim_bayes.inference.sampling.modes import has_same_materials
 from infdim_bayes.linalg.random import Key
 
 PLACES = np.random.default_rng(0).uniform(0, 1, (150, 2))
@@ -207,6 +211,27 @@ def test_samplers_agree_with_weighted_draws_of_the_prior(method, tmp_path):
     assert_allclose(ib.predict(result, model, **QUIET).mean, result.weights @ result.draws.array, atol=1e-9)
     ib.save(tmp_path, result)
     assert_allclose(ib.load(tmp_path, posterior).draws.block.array, result.draws.block.array)
+
+
+def test_minima_that_differ_in_details_are_one_mode():
+    posterior = image(MPI.COMM_SELF, 8)
+    prior = posterior.prior
+    images = truth, lambda x: truth(x + 0.02), lambda x: truth(1 - x)
+    own, moved, mirrored = (prior.whitened_start(prior.space.unwrap(each, "image")) for each in images)
+    assert has_same_materials(prior, own, moved)
+    assert not has_same_materials(prior, own, mirrored)
+
+
+def test_stored_level_sets_open_and_go_on(tmp_path):
+    """They were written by tests/stored/make_level_sets.py."""
+    archive = Path(__file__).parents[1] / "stored" / "level-sets-1.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    posterior = image(MPI.COMM_SELF, 4)
+    stored = ib.load(tmp_path / "result", posterior)
+    assert posterior.at(stored.whitened).cost == pytest.approx(stored.cost)
+    resumed = ib.find_map(posterior, checkpoint=tmp_path / "checkpoint", **QUIET)
+    assert resumed.history[:3] == stored.history[:3]
+    assert resumed.cost == pytest.approx(stored.cost, abs=0.01)
 
 
 @pytest.mark.parametrize(

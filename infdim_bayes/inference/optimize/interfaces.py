@@ -10,7 +10,7 @@ import copy
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -42,8 +42,13 @@ So a faint inclusion is not erased for the cost of its interface.
 """
 FULL_WELL = 0.25
 """With wider steps than this the mixing cost is less, so that a material can still appear where it has no foothold."""
-LEAST_RAISED_DAMPING, UNDAMPED = 0.03, 0.01
-"""Damping that must rise goes to the first at least. Below the second, the model's own second derivatives are used."""
+LEAST_RAISED_DAMPING = 0.03
+"""Damping that must rise goes to this at least."""
+SMALL_GAIN, TINY_GAIN = 0.1, 1e-3
+"""After a step that gains fewer nats than the first, the search is in its end game, and uses the model's own second
+derivatives too. Costly ones wait for the second."""
+SIDE_STEP = 3.0
+"""In the end game, a step goes so many times its own length along negative curvature, to leave a saddle fast."""
 
 type Matrices = dict[str, Array]
 """For each level set, a matrix between its level fields and unknown values at each owned place."""
@@ -111,12 +116,13 @@ class _InterfaceEvaluation(Evaluation):
         multipliers: An estimate of the gradient of w Phi in the data at the minimum, by which the bends are weighted.
             By default it is the gradient here.
         damping: The fraction of the negative curvature of the steps and the well that the search's form leaves out.
+        is_damped_in_full: Whether the full Hessian leaves it out too.
     """
 
     def __init__(self, posterior: _SearchPosterior, whitened: Block, near: Evaluation | None) -> None:
         super().__init__(posterior, whitened, near)
         self.multipliers: Array | None = None
-        self.damping, self.mixing_cost = 1.0, 0.0
+        self.damping, self.is_damped_in_full, self.mixing_cost = 1.0, False, 0.0
         self._parts, self._x = posterior.parts, self.parameter.by_factor()
         self._wells: Matrices = {}
         gradients = {}
@@ -162,7 +168,12 @@ class _InterfaceEvaluation(Evaluation):
         images = super().misfit_hessian(directions, kind)
         if kind == "gauss_newton":
             return images
-        return images + self._apply(self._wells if kind == "full" else self._damped_bends(), directions)
+        if kind == "search":
+            return images + self._apply(self._damped_bends(), directions)
+        matrices = self._wells
+        if self.is_damped_in_full:
+            matrices = {name: matrices[name] + self.damping * lack for name, (_, lack) in self._bends.items()}
+        return images + self._apply(matrices, directions)
 
     def residual_curvature(self, loads: Block) -> Block:
         prior = self.posterior.prior
@@ -177,25 +188,39 @@ class _InterfaceEvaluation(Evaluation):
 
 @dataclass
 class _DampedSystem(NewtonSystem):
-    """A system that raises its `damping` until its matrix is positive along the way that CG takes."""
+    """A system that raises its `damping` until its matrix is positive along the way that CG takes.
+
+    Attributes:
+        gain: What the last step took off the cost.
+    """
 
     damping: float = 1.0
+    gain: float = np.inf
 
-    def raise_damping(self, factor: float) -> None:
-        self.damping = float(np.clip(factor * self.damping, LEAST_RAISED_DAMPING, 1.0))
+    def raise_damping(self) -> None:
+        self.damping = float(np.clip(2.5 * self.damping, LEAST_RAISED_DAMPING, 1.0))
 
     def solve(self, here: Evaluation, gradient: Block, kind: Curvature, forcing: float) -> CGResult:
-        count = 0
+        assert isinstance(here, _InterfaceEvaluation)
+        count, downhill, prior = 0, None, here.posterior.prior
         while True:
-            cast(_InterfaceEvaluation, here).damping = self.damping
+            here.damping, here.is_damped_in_full = self.damping, True
             result = super().solve(here, gradient, kind, forcing)
-            count += result.iterations
-            if kind != "search" or result.negative_curvature is None or self.damping == 1:
-                return replace(result, iterations=count)
-            self.raise_damping(4.0)
+            here.is_damped_in_full, count = False, count + result.iterations
+            if result.negative_curvature is None or self.damping == 1:
+                break
+            downhill = result.negative_curvature
+            self.raise_damping()
+        step = result.solution
+        if downhill is not None and self.gain < SMALL_GAIN:
+            tilt = gradient.pair(prior.mass(downhill)).item()
+            step = step - np.copysign(SIDE_STEP * prior.norm(step) / prior.norm(downhill), tilt) * downhill
+        return replace(result, solution=step, iterations=count)
 
     def second_order_correction(self, here: Evaluation, trial: Evaluation) -> Block:
-        return self.solve(here, self.tempering * here.nonlinearity_gradient(trial), "search", 0.03).solution
+        return (
+            super().solve(here, self.tempering * here.nonlinearity_gradient(trial), "search", 0.03).solution
+        )
 
 
 class InterfaceNewton(NewtonCG):
@@ -208,35 +233,40 @@ class InterfaceNewton(NewtonCG):
     system: _DampedSystem
 
     def __init__(self, system: NewtonSystem, state: State) -> None:
-        damping = state.get("damping", 1.0)
-        super().__init__(_DampedSystem(system.rule, system.preconditioner, system.tempering, damping), state)
+        own = state.get("damping", 1.0), state.get("gain", np.inf)
+        super().__init__(_DampedSystem(system.rule, system.preconditioner, system.tempering, *own), state)
         self._multipliers: Any = state.get("multipliers")
 
     def state(self) -> State:
-        return super().state() | {"damping": self.system.damping, "multipliers": self._multipliers}
+        return super().state() | {
+            "damping": self.system.damping,
+            "gain": self.system.gain,
+            "multipliers": self._multipliers,
+        }
 
     def propose(self, here: Evaluation, iteration: int) -> Proposal | None:
         assert isinstance(here, _InterfaceEvaluation)
         here.multipliers, known = self._multipliers, self.system.preconditioner
         # The bends move with the interfaces, so what earlier solves have learned of them is soon wrong.
         self.system.preconditioner = replace(known, updates=known.updates[-1:])
-        self._is_near &= self.system.damping < UNDAMPED
-        is_undamped = (
-            self.system.damping < UNDAMPED**2
-        )  # a costly Hessian is used only if nothing else is left to try
-        if proposal := super().propose(here, iteration if is_undamped else 0):
+        self._is_near = self.system.tempering == 1 and self.system.gain < SMALL_GAIN
+        if proposal := super().propose(here, iteration if self.system.gain < TINY_GAIN else 0):
             self._aim = here.multipliers_after(proposal.step)
         return proposal
 
     def learn(self, before: Evaluation, after: Evaluation, proposal: Proposal, length: float) -> None:
         system, old = self.system, self._multipliers
-        drop = tempered_cost(before, system.tempering) - tempered_cost(after, system.tempering)
+        system.gain = tempered_cost(before, system.tempering) - tempered_cost(after, system.tempering)
         if length < 1:
-            system.raise_damping(2.0)
-        elif drop > -proposal.slope / 4:
-            system.damping /= 2
+            system.raise_damping()
+        elif system.gain > -proposal.slope / 4:
+            system.damping /= 4 if system.gain < SMALL_GAIN else 2
         self._multipliers = self._aim if old is None else old + length * (self._aim - old)
         super().learn(before, after, proposal, length)
+
+    def forget_curvature(self) -> None:
+        super().forget_curvature()
+        self.system.gain = np.inf
 
 
 class _DampedPrimalDualSystem(PrimalDualSystem, _DampedSystem):

@@ -6,9 +6,12 @@ constants were chosen by judgement. They weigh the cost of the search against th
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
+from infdim_bayes.core.distributions.composite_priors import JointPrior
+from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.distributions.low_rank import LowRankGaussian
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Posterior
@@ -26,6 +29,7 @@ from infdim_bayes.inference.sampling.penalized.gaussian import with_penalty
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.runtime.checks import whole_number
+from infdim_bayes.runtime.collectives import allreduce_sum
 from infdim_bayes.runtime.progress import Progress
 
 SEARCHES = 8
@@ -38,6 +42,8 @@ SCREENED_DRAWS = 32
 """Every other search starts from the best fitting of so many draws, half of them twice as wide as the prior."""
 LOG_MASS_CUTOFF = 15.0
 """A mode is left out if its Laplace estimate of log Z is lower than the best by more than this: a factor of 3e6."""
+MIN_OVERLAP = 0.7
+"""Two minima under a level set are one mode if each material's regions share this much of their mean volume."""
 UNSOLVED_COST = 1e100
 """The cost of the prior as a stand-in, where the model fails at the start. Any real mode outweighs it."""
 
@@ -59,8 +65,11 @@ class Mode:
     def matches(self, result: MapResult) -> bool:
         """Return whether an optimisation ended at this mode.
 
-        A flat mode is within a standard deviation of everything, so the costs must agree too.
+        A flat mode is within a standard deviation of everything, so the costs must agree too. A level set has
+        countless minima that differ in a few nodes, and those count as one.
         """
+        if has_same_materials(result.posterior.prior, self.gaussian.mean, result.whitened):
+            return True
         return abs(result.cost - self.cost) < 1 and self.gaussian.distance(result.whitened) < 1
 
 
@@ -106,6 +115,24 @@ class Modes:
         masses = np.array([mode.log_mass for mode in modes])
         weights = (1 - even_share) * np.exp(masses - np.logaddexp.reduce(masses)) + even_share / len(modes)
         return Mixture([mode.gaussian for mode in modes], weights / weights.sum())
+
+
+def has_same_materials(prior: Prior, first: Block, second: Block) -> bool:
+    """Return whether a prior has level sets, and two whitened points differ in little but their interfaces' details."""
+    if not (level_sets := level_sets_in(prior)):
+        return False
+    points = Block.join([first, second])
+    parameters = prior.physical(prior.center + prior.shift(points)).by_factor()
+    for name, change in (points[0] - points[1]).by_factor().items():
+        if level_set := level_sets.get(name):
+            indices, count = level_set.material_indices(parameters[name]), len(level_set.names)
+            table = np.bincount(indices @ [count, 1], level_set.patches, count**2).reshape(count, count)
+            table = allreduce_sum(level_set.space.comm, table)
+            if (2 * table.diagonal() < MIN_OVERLAP * (table.sum(axis=0) + table.sum(axis=1))).any():
+                return False
+        elif cast(JointPrior, prior).parts[name].norm(change) > 1:
+            return False
+    return True
 
 
 def given_gaussian(posterior: Posterior, start: Start) -> LowRankGaussian | None:
