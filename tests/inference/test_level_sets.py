@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
 from infdim_bayes.extend import check_prior
-from infdim_bayes.inference.optimize.narrowing import Stage
+from infdim_bayes.inference.optimize.level_sets.narrowing import Stage
 from infdim_bayes.inference.sampling.modes import has_same_materials
 from infdim_bayes.linalg.random import Key
 
@@ -211,6 +211,21 @@ def test_samplers_agree_with_weighted_draws_of_the_prior(method, tmp_path):
     assert_allclose(ib.predict(result, model, **QUIET).mean, result.weights @ result.draws.array, atol=1e-9)
     ib.save(tmp_path, result)
     assert_allclose(ib.load(tmp_path, posterior).draws.block.array, result.draws.block.array)
+
+
+def test_lbfgs_narrows_too_and_the_full_hessian_is_refused():
+    posterior = image(MPI.COMM_SELF, 5)
+    result = ib.find_map(posterior, method="lbfgs", rtol=1e-3, **QUIET)
+    assert set(posterior.prior.material_indices(at_map(result)).ravel()) == {0, 1, 2}
+    with pytest.raises(ib.InputError, match="separation=0"):
+        ib.laplace(posterior, hessian="full")
+
+
+def test_sensors_go_where_the_level_fields_are_most_uncertain():
+    field = ib.Gaussian(np.zeros(3), std=[0.1, 1.0, 0.1])
+    model = ib.CallableModel(lambda m: m, jacobian=lambda m: np.eye(3))
+    prior = ib.LevelSet(field, {"a": 0, "b": 1}, shares={"a": 0.5}, width=0.5)
+    assert list(ib.design_sensors(prior, model, 1, std=0.01, criterion="variance", **QUIET).chosen) == [1]
 
 
 def test_minima_that_differ_in_details_are_one_mode():

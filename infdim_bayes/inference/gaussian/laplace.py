@@ -2,6 +2,7 @@
 
 from typing import Any, Literal, Self
 
+from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.distributions.low_rank import LowRankGaussian
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.errors import InputError
@@ -76,6 +77,11 @@ def laplace(
         if hessian == "full" or max_rank is not None:
             raise InputError("a budget goes with the Gauss-Newton Hessian, and without max_rank")
     require_posterior(posterior)
+    if hessian == "full" and any(each.separation for each in level_sets_in(posterior.prior).values()):
+        raise InputError(
+            "the search keeps a LevelSet's materials from mixing, so the posterior's own full Hessian is not "
+            "positive where it ends; use hessian='gauss_newton', or give the LevelSet separation=0"
+        )
     require_laplace(
         posterior, "Use find_map for the MAP point, and sample, smc or variational for its uncertainty"
     )

@@ -9,10 +9,9 @@ from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.posterior import Evaluation, Posterior, require_posterior
 from infdim_bayes.errors import ConvergenceError, InputError, SolveError
 from infdim_bayes.inference.optimize.directions import DIRECTIONS, Direction
-from infdim_bayes.inference.optimize.interfaces import InterfaceNewton, PrimalDualInterfaceNewton, mixing_cost
-from infdim_bayes.inference.optimize.line_search import line_search
-from infdim_bayes.inference.optimize.map_result import Iterate, MapResult, map_of
-from infdim_bayes.inference.optimize.narrowing import (
+from infdim_bayes.inference.optimize.level_sets.cost import mixing_cost
+from infdim_bayes.inference.optimize.level_sets.direction import InterfaceNewton, PrimalDualInterfaceNewton
+from infdim_bayes.inference.optimize.level_sets.narrowing import (
     RATIO,
     WARM_WIDTH,
     Stage,
@@ -20,6 +19,8 @@ from infdim_bayes.inference.optimize.narrowing import (
     is_settled,
     relative_width,
 )
+from infdim_bayes.inference.optimize.line_search import line_search
+from infdim_bayes.inference.optimize.map_result import Iterate, MapResult, map_of
 from infdim_bayes.inference.optimize.newton_system import NewtonSystem
 from infdim_bayes.inference.optimize.primal_dual.direction import PrimalDualNewton
 from infdim_bayes.inference.optimize.stationary import leave_plateau, step_off_saddle
@@ -253,9 +254,9 @@ class _Search:
 
     def _narrowing_step(self) -> None:
         """Take one step with a level set's interfaces wider than its own, and narrow them once that gains little."""
-        tempering, before = self.system.tempering, self.here
+        is_tempered = self.system.tempering < 1
         with suppress(SolveError):
-            if self._step() and not is_settled(before, self.here, tempering):
+            if self._step() and (is_tempered or not is_settled(self.history)):
                 return
         self.stage = self.stage.at_width(RATIO * self.stage.width)
         with self.here:

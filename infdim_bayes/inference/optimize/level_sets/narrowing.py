@@ -4,13 +4,14 @@ Narrow steps leave the misfit nearly flat away from the interfaces, so a search 
 new ones. The numbers here are empirical. After a change, compare the counts that benchmarks/level_sets.py prints.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from infdim_bayes.core.distributions.level_sets import level_sets_in
-from infdim_bayes.core.posterior import Evaluation, Posterior
-from infdim_bayes.inference.optimize.interfaces import signal_of, with_steps_of
-from infdim_bayes.inference.optimize.line_search import tempered_cost
+from infdim_bayes.core.posterior import Posterior
+from infdim_bayes.inference.optimize.level_sets.cost import signal_of, with_steps_of
+from infdim_bayes.inference.optimize.map_result import Iterate
 from infdim_bayes.linalg.blocks import Block
 
 COLD_WIDTH, WARM_WIDTH = 0.6, 0.3
@@ -19,6 +20,8 @@ RATIO = 0.5
 """Each stage has this fraction of the last one's width."""
 SETTLED = 0.1
 """A stage ends with a step that lowers the cost by less than this fraction."""
+LBFGS_STEPS = 15
+"""So many steps of L-BFGS count as one of Newton's method in that test."""
 
 
 @dataclass(frozen=True)
@@ -69,7 +72,9 @@ def relative_width(posterior: Posterior) -> float:
     return min(widths, default=float("inf"))
 
 
-def is_settled(before: Evaluation, after: Evaluation, tempering: float) -> bool:
-    """Return whether a step with this factor on the misfit has gained so little that its stage is over."""
-    old, new = tempered_cost(before, tempering), tempered_cost(after, tempering)
-    return tempering == 1 and old - new < SETTLED * abs(new)
+def is_settled(history: Sequence[Iterate]) -> bool:
+    """Return whether the last steps have gained so little that their stage is over."""
+    count = LBFGS_STEPS if history[-1].hessian == "lbfgs" else 1
+    if len(history) <= count or any(each.hessian == "narrowing" for each in history[-count:]):
+        return False
+    return history[-count - 1].cost - history[-1].cost < SETTLED * abs(history[-1].cost)
