@@ -140,6 +140,12 @@ def test_beside_a_level_set_the_map_point_is_the_same(comm):
     assert_allclose(whole(both.point["m"]), whole(ib.find_map(alone).point), atol=2e-4)
 
 
+def test_a_tolerance_near_rounding_is_met(comm):
+    posterior = image(comm, cells=16)
+    usual, tight = ib.find_map(posterior), ib.find_map(posterior, rtol=1e-12)
+    assert 0 < usual.cost - tight.cost < 1e-6 * usual.prior_cost
+
+
 def test_a_huge_strength_leaves_the_best_constant(comm):
     precision, mean, _, _, _ = dense_problem("matern")
     best = (precision @ mean).sum() + 70 * VALUES.sum(), precision.sum() + 70 * 60

@@ -6,11 +6,11 @@ eliminated point by point. As in Hintermüller and Stadler (2006), they are proj
 is made symmetric, so each step is one of descent for the smoothed cost.
 """
 
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
-from infdim_bayes.core.distributions.variation.functional import LEAST_SMOOTHING
 from infdim_bayes.core.posterior import Evaluation
 from infdim_bayes.inference.optimize.directions import NewtonCG
 from infdim_bayes.inference.optimize.line_search import Proposal
@@ -22,6 +22,11 @@ from infdim_bayes.linalg.random import Stream
 FASTEST_FALL = 0.1
 """The smoothing follows the last step's squared Newton decrement, but falls by this factor at most. With half or twice
 that decrement, the steps for benchmarks/total_variation.py are about as many."""
+LEAST_RTOL = 1e-8
+"""The smoothing stays above this fraction of the prior's cost, so that a line search can tell it from rounding."""
+MAX_STALLS = 5
+"""Rounding is taken to hide the rest of the way after so many steps that have not halved the least squared decrement.
+It was chosen by judgement."""
 
 
 class PrimalDualNewton(NewtonCG):
@@ -38,13 +43,19 @@ class PrimalDualNewton(NewtonCG):
     def __init__(self, system: NewtonSystem, state: State) -> None:
         super().__init__(system, state)
         self.system = self.system_type(self.system, state.get("wasted", 0))
-        self._length: float = state.get("length", 1.0)  # of the last step
         self._smoothing: float | None = state.get("smoothing")
+        self._length: float = state.get("length", 0.0)  # of the step since the last linearisation
+        self._decrements: list[float] = state.get("decrements", [])  # their squares, at the final smoothing
         self._stored_path = state.get("path", [])
 
     def state(self) -> State:
-        own = {"smoothing": self._smoothing, "path": self.system.path, "wasted": self.system.wasted}
-        return super().state() | own | {"length": self._length}
+        return super().state() | {
+            "wasted": self.system.wasted,
+            "smoothing": self._smoothing,
+            "length": self._length,
+            "decrements": self._decrements,
+            "path": self.system.path,
+        }
 
     def restore(self, here: Evaluation) -> None:
         for point in self._stored_path:
@@ -54,12 +65,18 @@ class PrimalDualNewton(NewtonCG):
     def propose(self, here: Evaluation, iteration: int) -> Proposal | None:
         self._lower(here, self._smoothing or _first_smoothing(here))
         self.system.move_to(here.posterior.prior, here.parameter, here.smoothing, self._length)
-        self._length = 1.0
-        return super().propose(here, iteration)
+        self._length, proposal = 0.0, super().propose(here, iteration)
+        earlier, recent = self._decrements[:-MAX_STALLS], self._decrements[-MAX_STALLS:]
+        if proposal is None or (earlier and min(recent) > min(earlier) / 2):
+            return proposal
+        # A good step may raise the gradient, as slopes pass their kinks. So that cannot judge one within rounding.
+        return replace(proposal, gradient_size=lambda point: float(point is here))
 
     def learn(self, before: Evaluation, after: Evaluation, proposal: Proposal, length: float) -> None:
         super().learn(before, after, proposal, length)
         self._length = length
+        if before.smoothing <= self._final(before):
+            self._decrements.append(-proposal.slope)
         fall = np.clip(-proposal.slope / after.smoothing, FASTEST_FALL, 1.0)
         self._lower(after, after.smoothing * (fall if self.system.tempering == 1 else 1.0))
 
@@ -73,7 +90,7 @@ class PrimalDualNewton(NewtonCG):
 
     def _final(self, here: Evaluation) -> float:
         """Return the largest smoothing that may be left. At its minimum the exact cost exceeds its own by 0.3 of it."""
-        return max(self.system.rule.rtol, LEAST_SMOOTHING) * (1 + here.prior_cost)
+        return max(self.system.rule.rtol, LEAST_RTOL) * (1 + here.prior_cost)
 
     def _lower(self, here: Evaluation, smoothing: float) -> None:
         """Give the evaluation this smoothing, but not much less than the final one, and less if it is stationary."""

@@ -53,6 +53,8 @@ class _Part:
         lengths = self.variation.lengths(slopes, smoothing)
         if self._last is None:
             duals = slopes / lengths
+        elif not length:
+            duals = self._last[2]
         else:
             old_slopes, old_lengths, duals = self._last
             change = (slopes - old_slopes) / length
