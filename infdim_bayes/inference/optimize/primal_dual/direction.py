@@ -20,8 +20,10 @@ from infdim_bayes.inference.restart.checkpoint import State
 from infdim_bayes.linalg.random import Stream
 
 FASTEST_FALL = 0.1
-"""The smoothing follows the last step's squared Newton decrement, but falls by this factor at most. With half or twice
-that decrement, the steps for benchmarks/total_variation.py are about as many."""
+"""One step lowers the smoothing by this factor at most."""
+DECREMENTS = 2.5
+"""The smoothing follows this multiple of the last step's squared Newton decrement. It was tuned on
+benchmarks/total_variation.py: less saves steps on coarse meshes, and leads to shortened ones on fine meshes."""
 LEAST_RTOL = 1e-8
 """The smoothing stays above this fraction of the prior's cost, so that a line search can tell it from rounding."""
 MAX_STALLS = 5
@@ -77,7 +79,7 @@ class PrimalDualNewton(NewtonCG):
         self._length = length
         if before.smoothing <= self._final(before):
             self._decrements.append(-proposal.slope)
-        fall = np.clip(-proposal.slope / after.smoothing, FASTEST_FALL, 1.0)
+        fall = np.clip(-DECREMENTS * proposal.slope / after.smoothing, FASTEST_FALL, 1.0)
         self._lower(after, after.smoothing * (fall if self.system.tempering == 1 else 1.0))
 
     def recover(self, here: Evaluation, proposal: Proposal) -> Proposal | None:

@@ -30,8 +30,8 @@ from infdim_bayes.runtime.checks import Array
 
 DIAGONAL_SHIFT = 1e-13
 """The diagonal is raised by this fraction, so that rounding cannot make a pivot negative where T is huge."""
-USUAL_ITERATIONS = 12
-"""A solve takes about so many even if all of H is known, because the sparse precision is not exact."""
+USUAL_ITERATIONS = 8
+"""A solve may take so many even if all of H is known, because the sparse precision is not exact."""
 
 
 class _Part:
