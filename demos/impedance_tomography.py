@@ -30,7 +30,7 @@ def posterior(tank: ib.Domain, data: ib.ElectrodeData, reference: ib.ElectrodeDa
     # One level field, so that there is always water between plastic and metal.
     level, contrasts = ib.MaternPrior(Q, std=std, length=0.08), {"plastic": -0.999, "water": 0, "metal": 0.99}
     prior = {
-        "conductivity": ib.LevelSet(level, contrasts, thresholds=[-2, 2], width=0.1),
+        "conductivity": ib.LevelSet(level, contrasts, thresholds=[-2, 2], width=0.1, separation=10),
         "background": ib.Gaussian(0, 0.1**2),
     }
     # The instrument's errors depend on the load, so they average out less than noise would.
