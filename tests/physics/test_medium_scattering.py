@@ -46,6 +46,7 @@ def small(comm):
     prior = {
         "permittivity": ib.Positive(ib.MaternPrior(space, std=0.2, length=0.05, mean=0.5)),
         "conductivity": ib.MaternPrior(space, std=0.01, length=0.05, mean=0.03),
+        "loss": ib.Gaussian(0.1, std=0.1),
         "gain": ib.Gaussian(np.zeros((3, 2)), std=0.2),
         "axis": ib.Gaussian(np.zeros(2), std=0.003),
     }
@@ -78,6 +79,7 @@ def test_loss_plane_waves_and_the_far_field_on_quadrilaterals(comm):
     omega = 2 * np.pi * 5e9
     exact = mie.scattered(omega / speed_of_light, RADIUS, CENTRE, 2 + 0.5j, "TM", ANGLES, ANGLES + 1)
     assert error(model({"permittivity": 2, "conductivity": 0.5 * omega * epsilon_0})[0], exact) < 0.002
+    assert error(model({"permittivity": 2, "loss": 0.5})[0], exact) < 0.002
 
 
 def test_the_axis_moves_the_medium_in_the_frame_of_each_source():

@@ -17,7 +17,7 @@ from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array, FieldSpace, Forward, Prior, Space, compose
 from infdim_bayes.fem.geometry.cell_maps import Cells
 from infdim_bayes.physics.scattering.antennas import Antennas, Complex
-from infdim_bayes.physics.scattering.medium.forward import CALIBRATION, FIELDS, MediumMap, MediumSetting
+from infdim_bayes.physics.scattering.medium.forward import FIELDS, NUMBERS, MediumMap, MediumSetting
 from infdim_bayes.physics.scattering.medium.grid import Grid, Quadrature
 from infdim_bayes.physics.scattering.medium.solution import Waves
 from infdim_bayes.physics.scattering.model import AntennaModel
@@ -38,6 +38,7 @@ class MediumScattering(AntennaModel):
 
     - "permittivity": the relative one, a field of `space`. Outside that mesh it is 1.
     - "conductivity": a field of `space`, in S/m.
+    - "loss": one number t, with which the permittivity has the imaginary part t (eps - 1) at all frequencies.
     - "gain": for each frequency, the logarithm of the amplitude and the phase of a factor on its data.
     - "axis": for a medium that is turned before one fixed source, how far its axis is from the centre of the antennas'
       circles: along the incident wave, and to the left of it. This changes the phases, as for distant line antennas.
@@ -105,7 +106,7 @@ class MediumScattering(AntennaModel):
 
     @property
     def known_parts(self) -> frozenset[str]:
-        return frozenset([*FIELDS, *CALIBRATION])
+        return frozenset([*FIELDS, *NUMBERS])
 
     def own_spaces(self) -> list[Space]:
         return [self.setting.space, self._map(FIELDS).space]
