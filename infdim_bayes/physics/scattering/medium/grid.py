@@ -23,9 +23,9 @@ from infdim_bayes.physics.scattering.antennas import Antennas, Complex
 LAYER_CELLS, LAYER_STRETCH = 2, 2 + 5j
 """The absorbing layer's thickness in elements, and what it adds to the phase k x of a wave that crosses it. A wave
 that comes back is damped by exp(-10), and the real part lets near fields decay."""
-MIN_NODES = 40
+MIN_NODES = 32
 """The nodes along the rectangle's longer side, however long the waves: the field near a small object needs them."""
-FIELD_RTOL = 1e-5
+FIELD_RTOL = 1e-4
 """Combinations of the antennas' fields that are this much weaker in the medium than the strongest are left out."""
 
 
