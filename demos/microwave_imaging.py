@@ -22,10 +22,11 @@ parser = argparse.ArgumentParser(description=__doc__)
 option = parser.add_argument
 option("--data", type=Path, help="a Fresnel file of either series, such as FoamDielExtTM.exp")
 option("--output", type=Path, default="results", help="the folder for the results")
+option("--polarization", "--polarisation", help="TM, if the file's name does not say so")
 option("--reach", type=float, default=0.1, help="of the target from the axis, along x and y, in metres")
 option("--highest", type=float, default=12, help="leave out higher frequencies, in GHz")
 option("--cell", type=float, default=0.002, help="the size of the permittivity's cells, in metres")
-option("--draws", type=int, default=256, help="of the posterior, from which the intervals come")
+option("--draws", type=int, default=400, help="of the posterior, from which the intervals come")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 comm = ib.groups(world.size)  # each rank takes whole frequencies
 
@@ -50,9 +51,9 @@ def stop(reason: str) -> None:
 
 
 if args.data:
-    data = ib.read_fresnel(args.data, polarization=None if "TE" in args.data.stem else "TM")
+    data = ib.read_fresnel(args.data, polarization=args.polarization)
     if data.polarization == "TE":
-        stop("the file's name says TE, and the model is that of TM waves")
+        stop("the file is TE, and the model is that of TM waves")
     frequencies, antennas, values = data.frequencies, (data.sources, data.receivers), data.values
 else:
     frequencies, turns = np.array([2e9, 4e9, 6e9, 8e9]), np.arange(48) * np.pi / 24
@@ -113,9 +114,7 @@ def relative_residual(point: Any, rows: np.ndarray, limit: float) -> float:
     residual = values.copy()
     residual[rows] -= model.only(rows)(point)
     if (miss := np.median((level(residual) / level(values))[rows])) > limit:
-        stop(
-            f"the best dielectric misses {miss:.0%} of the field; is the target metal, beyond --reach, or TE?"
-        )
+        stop(f"the best dielectric misses {miss:.0%} of the field; is the target metal, or beyond --reach?")
     return miss
 
 
