@@ -79,11 +79,15 @@ if __name__ == "__main__":
 
     tank = ib.read_ktc_mesh(args.mesh, comm) if args.mesh else ib.circular_tank(comm)
     data, reference = map(ib.read_ktc, (args.data, args.reference)) if args.data else simulate()
-    result = ib.laplace(posterior(tank, data, reference), rtol=RTOL)
+    best = ib.find_map(posterior(tank, data, reference), rtol=RTOL)
+    classes = classes_of(best)
+    if world.rank == 0:
+        args.output.mkdir(parents=True, exist_ok=True)
+        np.save(args.output / "classes.npy", classes)
+
+    result = ib.laplace(best.posterior, start=best, rtol=RTOL)
     materials, readings = result.materials(draws=args.draws), np.isfinite(data.voltages - reference.voltages)
     ib.save(args.output, result, title="Objects in the tank", numbers={"readings": int(readings.sum())})
     ib.plot(materials, args.output / "probabilities.png")
-    classes = classes_of(result.map)
     if world.rank == 0:
-        np.save(args.output / "classes.npy", classes)
         print(result, materials, sep="\n")

@@ -69,7 +69,8 @@ class Preconditioner:
             images = directions + ratio * (images - directions)
             values, axes = shared_eigh(images.space.comm, images.pair(self.mass(directions)))
             conjugate = axes[:, values > 1e-12 * values[0]] / np.sqrt(values[values > 1e-12 * values[0]])
-            updates.append((directions @ conjugate, images @ conjugate))
+            if conjugate.size:  # where H is indefinite, no direction may be left with positive curvature
+                updates.append((directions @ conjugate, images @ conjugate))
         return replace(Preconditioner.of(np.sqrt(ratio) * self.factor, self.mass), updates=tuple(updates))
 
     def updated(self, directions: Block, images: Block) -> "Preconditioner":

@@ -117,3 +117,14 @@ def test_random_streams_are_normal_and_independent():
     assert min(scipy.stats.kstest(stream, "norm").pvalue for stream in streams) > 1e-3
     correlations = np.corrcoef([*streams, np.roll(streams[0], 1)]) - np.eye(6)
     assert np.abs(correlations).max() < 4 / np.sqrt(len(labels))
+
+
+def test_a_preconditioner_forgets_directions_whose_scaled_curvature_is_negative():
+    space = Weighted(np.zeros(3))
+    load = Block(space, np.ones(3))
+    plain = Preconditioner.of(space.zeros(0), space.mass)
+    learned = conjugate_gradients(
+        lambda z: 0.5 * z, load, plain, goal=0.0, floor=1e-9, limit=3
+    ).preconditioner
+    assert_allclose(learned(load).array, 2)
+    assert_allclose(learned.scaled(10).scaled(10)(load).array, 1)  # H is -1/2
