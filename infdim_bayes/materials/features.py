@@ -10,7 +10,7 @@ import numpy as np
 
 from infdim_bayes.core.distributions.composite_priors import JointPrior, Positive
 from infdim_bayes.core.distributions.level_sets import LevelSet, level_sets_in
-from infdim_bayes.core.distributions.mixing import Mixing
+from infdim_bayes.core.distributions.named_materials.mixing import Mixing
 from infdim_bayes.core.models.transformed import bound
 from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.linalg.blocks import Block, Operator

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import level_sets as benchmark
 import linear
 import numpy as np
 import pytest
@@ -92,13 +93,15 @@ def test_named_layers_are_the_list_with_names(comm):
     assert ib.find_map(named, **QUIET).cost == pytest.approx(ib.find_map(listed, **QUIET).cost)
 
 
-@pytest.mark.parametrize("means", [(-0.5, 1.0), (0.0, 0.0)])
-def test_unknown_values_are_found_and_the_materials_do_not_mix(means):
-    low, high = (ib.Gaussian(mean, std=1.5) for mean in means)
+@pytest.mark.parametrize(
+    ("means", "std"), [((-0.5, 1.0), 1.5), ((0.0, 0.0), 1.5), ((0.0, 0.0), 10), ((-4.0, 6.0), 3)]
+)
+def test_unknown_values_are_found_and_the_materials_do_not_mix(means, std):
+    low, high = (ib.Gaussian(mean, std=std) for mean in means)
     posterior = image(MPI.COMM_SELF, 14, values={"host": 0.0, "low": low, "high": high})
     result, prior = ib.find_map(posterior, **QUIET), posterior.prior
     assert_allclose(np.ravel(prior.material_values(at_map(result))), [0, -1, 2], atol=0.35)
-    assert np.mean(prior.material_shares(at_map(result)).max(axis=0) < 0.8) < 0.1
+    assert np.mean(prior.material_shares(at_map(result)).max(axis=0) < 0.8) < (0.1 if std < 2 else 0.15)
 
 
 @pytest.mark.thorough
@@ -149,6 +152,19 @@ def test_a_checkpoint_resumes_while_the_steps_are_still_wide(comm, folder):
     assert resumed.cost == pytest.approx(straight.cost)
     with pytest.raises(ib.InputError, match="another prior"):
         ib.find_map(image(comm, 6, width=0.12), checkpoint=folder, **QUIET)
+    with pytest.raises(ib.InputError, match="another separation"):
+        ib.find_map(image(comm, 6, width=0.1, separation=0), checkpoint=folder, **QUIET)
+
+
+def test_a_short_step_is_not_taken_for_noise_in_the_model():
+    """One step here has a length of 0.008. A line through narrow interfaces is rough, and that ended the search."""
+    data = benchmark.image(linear.square(MPI.COMM_SELF, 32))(benchmark.shapes(1))
+    noise = ib.GaussianNoise(data + np.random.default_rng(1).normal(0, 0.3, len(data)), std=0.3)
+    space = linear.square(MPI.COMM_SELF, 16)
+    prior = ib.LevelSet(ib.MaternPrior(space, std=1, length=0.5), benchmark.VALUES, separation=0)
+    result = ib.find_map(ib.Posterior(prior, benchmark.image(space), noise), **QUIET)
+    assert min(each.step_length for each in result.history[1:]) < 0.02
+    assert result.history[-1].gradient_norm < 0.01
 
 
 @pytest.mark.thorough

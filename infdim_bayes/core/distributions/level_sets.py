@@ -1,29 +1,25 @@
 """Priors for a few materials with sharp interfaces between them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-import scipy.linalg
-import scipy.optimize
 from numpy.typing import ArrayLike
-from scipy.special import log_ndtr, logsumexp, ndtri
 
 from infdim_bayes.core.distributions.composite_priors import JointPrior, TransformedPrior, require_plain
-from infdim_bayes.core.distributions.mixing import Mixing, Value, level_correlation
-from infdim_bayes.core.distributions.prior import Prior, Uncorrelated
-from infdim_bayes.core.distributions.transforms import NODES, WEIGHTS, Steps
-from infdim_bayes.errors import InputError, RangeError
+from infdim_bayes.core.distributions.named_materials.latent_prior import LatentPrior
+from infdim_bayes.core.distributions.named_materials.mixing import Mixing, Value
+from infdim_bayes.core.distributions.named_materials.shares import checked_shares, level_offsets
+from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.distributions.transforms import Steps
+from infdim_bayes.errors import InputError
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.cg import Preconditioner, conjugate_gradients
-from infdim_bayes.linalg.random import Key
-from infdim_bayes.linalg.spaces import ArraySpace, ExtendedSpace
+from infdim_bayes.linalg.spaces import ArraySpace
 from infdim_bayes.runtime.checks import Array, finite_array, positive_number
 from infdim_bayes.runtime.collectives import allreduce_sum
 
-BACKGROUND_SHARE = 0.75
-"""The default prior probability of the first named material."""
 SEPARATION = 100.0
 """The default of that name. It is empirical."""
 WIDTH_IN_CELLS = 1.5
@@ -106,6 +102,8 @@ class LevelSet(TransformedPrior):
             self.arguments = {**self.arguments, "names": self.names}
         else:
             self._set_up_layers(values, 0.0 if thresholds is None else thresholds)
+        if self.separation or is_named:
+            self.arguments = {**self.arguments, "separation": self.separation}
 
     def _set_up_layers(self, values: Any, thresholds: Any) -> None:
         hint = "For values in any order, or unknown ones, give a dict of named materials and no thresholds"
@@ -133,9 +131,9 @@ class LevelSet(TransformedPrior):
     def _set_up_named(self, values: dict[str, Value], shares: Mapping[str, float] | None) -> None:
         unknown = {name: value for name, value in values.items() if isinstance(value, Prior)}
         self.names, self.unknown = tuple(values), tuple(unknown)
-        probabilities = _checked_shares(shares, self.names)
-        offsets = dict(zip(self.names[1:], _offsets(probabilities), strict=True))
-        base = _LatentPrior(self.field_prior, offsets, unknown)
+        probabilities = checked_shares(shares, self.names)
+        offsets = dict(zip(self.names[1:], level_offsets(probabilities), strict=True))
+        base = LatentPrior(self.field_prior, offsets, unknown)
         super().__init__(base, Mixing(base.space, list(values.values()), self.width, self._std))
         stated = dict(zip(self.names, probabilities, strict=True))
         self.arguments = {"prior": self.field_prior, "values": values, "shares": stated, "width": self.width}
@@ -261,93 +259,6 @@ def level_sets_in(prior: Prior | None) -> dict[str, LevelSet]:
     return {name: part for name, part in parts.items() if isinstance(part, LevelSet)}
 
 
-class _LatentPrior(Prior):
-    """The Gaussian of named materials' level fields and unknown values. It is zero in the parameter's own rows.
-
-    Args:
-        field: The prior of one level field.
-        offsets: What is added to each one's mean, in its standard deviations, by the material's name.
-        unknown: The priors of the unknown values, likewise.
-    """
-
-    space: ExtendedSpace
-
-    def __init__(self, field: Prior, offsets: Mapping[str, float], unknown: Mapping[str, Prior]) -> None:
-        levels = {f"level of {name}": offset for name, offset in offsets.items()}
-        latent = dict.fromkeys(levels, field) | {
-            f"value of {name}": prior.untransformed() for name, prior in unknown.items()
-        }
-        nothing, std = field.space.zeros(), Block(field.space, np.sqrt(field.variances))
-        self._independent = joint = JointPrior({"": Uncorrelated(nothing, nothing.array), **latent})
-        self._field, self._count = field, len(levels)
-        self._values = [
-            (joint.space.rows[name], prior) for name, prior in latent.items() if name not in levels
-        ]
-        self._root = scipy.linalg.sqrtm(level_correlation(len(levels)))
-        self.variance_error, self.earlier_default = joint.variance_error, joint.earlier_default
-        center = joint.center + joint.space.join({name: offset * std for name, offset in levels.items()})
-        space = ExtendedSpace(field.space, {name: prior.space for name, prior in latent.items()})
-        super().__init__(Block(space, center.array))
-
-    def _each(self, method: Callable[[Prior, Block], Block], block: Block, mix: Array | None = None) -> Array:
-        """Apply a method to the values, and to all level fields as one block, whose images `mix` combines."""
-        size, width, values = (
-            self._field.space.local_size,
-            block.width,
-            block.expect(self.space, dual=block.dual),
-        )
-        result, levels = np.zeros_like(values), slice(size, (1 + self._count) * size)
-        stacked = values[levels].reshape(size, self._count * width, order="F")
-        images = method(self._field, Block(self._field.space, stacked, dual=block.dual)).array
-        images = images.reshape(size, self._count, width, order="F")
-        images = images if mix is None else np.einsum("ij,njc->nic", mix, images)
-        result[levels] = images.reshape(size * self._count, width, order="F")
-        for rows, prior in self._values:
-            if rows.stop - rows.start == prior.space.local_size:  # rank 0 alone has the row of a number
-                result[rows] = method(prior, Block(prior.space, values[rows], dual=block.dual)).array
-        return result
-
-    def mass(self, whitened: Block) -> Block:
-        images, size = (
-            self._each(lambda prior, block: prior.mass(block), whitened),
-            self._field.space.local_size,
-        )
-        images[:size] = whitened.array[:size]
-        return Block(self.space, images, dual=True)
-
-    def root(self, loads: Block) -> Block:
-        return Block(self.space, self._each(lambda prior, block: prior.root(block), loads, self._root))
-
-    def root_transpose(self, gradients: Block) -> Block:
-        return Block(
-            self.space, self._each(lambda prior, block: prior.root_transpose(block), gradients, self._root)
-        )
-
-    def whiten(self, shifts: Block) -> Block:
-        inverse = np.linalg.inv(self._root)
-        return Block(self.space, self._each(lambda prior, block: prior.whiten(block), shifts, inverse))
-
-    def white_noise(self, key: Key, numbers: range) -> Block:
-        return Block(self.space, self._independent.white_noise(key, numbers).array, dual=True)
-
-    def cheap_noise(self, key: Key, numbers: range) -> Block:
-        return Block(self.space, self._independent.cheap_noise(key, numbers).array, dual=True)
-
-    @property
-    def support_dimension(self) -> int:
-        return self._independent.support_dimension
-
-    def compute_variances(self) -> Array:
-        return self._independent.variances
-
-    @property
-    def exact_variances(self) -> Array:
-        return self._independent.exact_variances
-
-    def volumes(self) -> Array:
-        return self._independent.volumes()
-
-
 def _checked_values(values: Mapping[str, Any], field: Prior) -> dict[str, Value]:
     """Return the materials' values as numbers and priors."""
     if len(values) < 2 or not all(isinstance(name, str) and name for name in values):
@@ -367,34 +278,6 @@ def _checked_values(values: Mapping[str, Any], field: Prior) -> dict[str, Value]
                 f"the prior of the value of {name!r} must be on one number or on {field.space}, not on {value.space}"
             )
     return checked
-
-
-def _checked_shares(shares: Mapping[str, float] | None, names: tuple[str, ...]) -> Array:
-    """Return a share for each material."""
-    if not isinstance(shares, Mapping | None) or not set(shares or ()) <= set(names):
-        raise InputError(f"shares must be a dict for some of the materials {list(names)}, not {shares!r}")
-    given = {
-        name: positive_number(f"the share of {name!r}", share)
-        for name, share in (shares or {names[0]: BACKGROUND_SHARE}).items()
-    }
-    rest, others = 1 - sum(given.values()), len(names) - len(given)
-    if rest < 1e-9 if others else abs(rest) > 0.011:
-        wanted = "leave something for the other materials" if others else "sum to 1"
-        raise RangeError(f"shares must {wanted}, but sum to {1 - rest:g}")
-    result = np.array([given[name] if name in given else rest / others for name in names])
-    return result / result.sum()
-
-
-def _offsets(shares: Array) -> Array:
-    """Return the means of level fields of unit variance with which each material wins with its share."""
-
-    def errors(offsets: Array) -> Array:
-        scores = np.sqrt(2) * np.append(0.0, offsets)
-        wins = log_ndtr(NODES + (scores[:, None] - scores)[:, :, None]).sum(axis=1) - log_ndtr(NODES)
-        log_ratios = logsumexp(wins, b=WEIGHTS, axis=1) - np.log(shares)
-        return log_ratios[1:] - log_ratios[0]
-
-    return scipy.optimize.least_squares(errors, ndtri(shares[1:] / (shares[1:] + shares[0])), xtol=1e-14).x
 
 
 def _typical_std(prior: Prior) -> float:

@@ -151,20 +151,20 @@ class Steps(Transform):
     def __init__(self, values: Array, thresholds: Array, width: float, std: float) -> None:
         self._std, self.relative_width, self.field_rows = std, width / std, [slice(None)]
         self.scales = np.array([std])
-        self._values, self._thresholds, self._width, self.is_log = values, thresholds, width, values[0] > 0
+        self._values, self.thresholds, self.width, self.is_log = values, thresholds, width, values[0] > 0
         self._levels = np.log(values) if self.is_log else values
 
     def _sum(self, x: Array, term: Callable[[Array], Array]) -> Array:
-        pairs = zip(np.diff(self._levels), self._thresholds, strict=True)
-        return sum(rise / 2 * term((x - threshold) / self._width) for rise, threshold in pairs)
+        pairs = zip(np.diff(self._levels), self.thresholds, strict=True)
+        return sum(rise / 2 * term((x - threshold) / self.width) for rise, threshold in pairs)
 
     def __call__(self, x: Array) -> Array:
         levels = self._levels[0] + self._sum(x, lambda t: 1 + t / np.hypot(1, t))
         return (np.exp(levels) if self.is_log else levels).clip(*self._values[[0, -1]])
 
     def _level_derivatives(self, x: Array) -> tuple[Array, Array]:
-        first = self._sum(x, lambda t: np.hypot(1, t) ** -3) / self._width
-        return first, self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5) / self._width**2
+        first = self._sum(x, lambda t: np.hypot(1, t) ** -3) / self.width
+        return first, self._sum(x, lambda t: -3 * t * np.hypot(1, t) ** -5) / self.width**2
 
     def derivatives(self, x: Array) -> tuple[Array, Array]:
         first, second = self._level_derivatives(x)
@@ -174,8 +174,8 @@ class Steps(Transform):
         return m * first, m * (second + first**2)
 
     def widened(self, relative_width: float) -> "Steps":
-        width = max(self._width, relative_width * self._std)
-        return Steps(self._values, self._thresholds, width, self._std)
+        width = max(self.width, relative_width * self._std)
+        return Steps(self._values, self.thresholds, width, self._std)
 
     def gathered(self, terms: Sequence[Array]) -> Array:
         """Return the rows that have these terms for the one input of each place, as `Mixing.gathered` does."""
@@ -193,13 +193,6 @@ class Steps(Transform):
         first, second = self._level_derivatives(x)
         return (gradient * np.divide(second, first, out=np.zeros_like(first), where=first > 0))[:, :, None]
 
-    def impurity(self, x: Array) -> tuple[Array, Array, Array]:
-        """Return the sum of 2 p (1 - p) over the steps p, with its derivatives, as `Mixing.impurity` does."""
-        t = (x - self._thresholds) / self._width
-        bell = 1 / (1 + t**2)
-        first, second = -t * bell**2 / self._width, (3 * t**2 - 1) * bell**3 / self._width**2
-        return bell.sum(axis=1) / 2, first.sum(axis=1)[None], second.sum(axis=1)[:, None, None]
-
     def shares(self, m: Array) -> Array:
         """Return each material's share in these values, along a new first axis."""
         return shares_between(np.log(m) if self.is_log else m, self._levels)
@@ -207,14 +200,14 @@ class Steps(Transform):
     def inverse(self, m: Array) -> Array:
         """Return x by bisection. A material's own value gives a place well within that material."""
         low, high = (
-            np.full(m.shape, self._thresholds[end] + sign * 1e4 * self._width)
+            np.full(m.shape, self.thresholds[end] + sign * 1e4 * self.width)
             for end, sign in ((0, -1), (-1, 1))
         )
         for _ in range(70):
             is_low = self(middle := (low + high) / 2) < m
             low, high = np.where(is_low, middle, low), np.where(is_low, high, middle)
         for end, sign in ((0, -1), (-1, 1)):
-            low[m == self._values[end]] = self._thresholds[end] + sign * 10 * self._width
+            low[m == self._values[end]] = self.thresholds[end] + sign * 10 * self.width
         return np.where((self._values[0] <= m) & (m <= self._values[-1]), low, np.nan)
 
     def moments(self, means: Array, variances: Array) -> tuple[Array, Array]:

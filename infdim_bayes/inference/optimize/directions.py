@@ -75,6 +75,8 @@ class NewtonCG(Direction):
     """
 
     name, max_iterations = "Newton", 200
+    chance_length: ClassVar[float] = 0.02
+    """A shorter step may have been accepted by chance, so the cost's noise is then measured."""
 
     def __init__(self, system: NewtonSystem, state: State) -> None:
         super().__init__(system, state)
@@ -136,10 +138,8 @@ class NewtonCG(Direction):
 
     def learn(self, before: Evaluation, after: Evaluation, proposal: Proposal, length: float) -> None:
         system, slope = self.system, proposal.slope
-        if length < 0.02 and system.tempering == 1 and system.rule.noise is None:
-            system.rule.update_noise(
-                after, proposal.step, slope
-            )  # so short a step may have been accepted by chance
+        if length < self.chance_length and system.tempering == 1 and system.rule.noise is None:
+            system.rule.update_noise(after, proposal.step, slope)
         cost = tempered_cost(before, system.tempering)
         drop = cost - tempered_cost(after, system.tempering)
         self._needs_corrections |= length < 1

@@ -7,6 +7,7 @@ search adds a *mixing cost*, the double well of a phase-field model: the integra
 """
 
 import copy
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,10 +15,11 @@ from functools import cached_property
 import numpy as np
 
 from infdim_bayes.core.distributions.level_sets import LevelSet, level_sets_in
-from infdim_bayes.core.distributions.mixing import Mixing
+from infdim_bayes.core.distributions.named_materials.mixing import Mixing
 from infdim_bayes.core.distributions.transforms import Steps
 from infdim_bayes.core.posterior import Curvature, Evaluation, Posterior
 from infdim_bayes.errors import SolveError
+from infdim_bayes.inference.optimize.level_sets.well import impurity
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import allreduce_sum
@@ -41,16 +43,17 @@ type Matrices = dict[str, Array]
 
 @dataclass(frozen=True)
 class _Part:
-    """One level set, with the steps of a stage, and the factor on its mixing cost at each owned place."""
+    """One level set, in one stage: its steps, the factor on its well at each owned place, and its squared contrast."""
 
     steps: Steps | Mixing
     weights: Array
+    square: float
 
     @staticmethod
-    def of(prior: LevelSet, width: float, signal: float) -> "_Part":
+    def of(prior: LevelSet, width: float, signal: float, square: float) -> "_Part":
         total = float(allreduce_sum(prior.space.comm, prior.patches.sum()))
         strength = min(prior.separation, MAX_WELL * signal / total) * (FULL_WELL / max(width, FULL_WELL)) ** 2
-        return _Part(prior.transform.widened(width), strength * prior.patches)
+        return _Part(prior.transform.widened(width), strength * prior.patches, square)
 
 
 class _SearchPosterior(Posterior):
@@ -60,14 +63,22 @@ class _SearchPosterior(Posterior):
         return InterfaceEvaluation(self, whitened, near)
 
 
-def with_steps_of(posterior: Posterior, width: float, signal: float) -> Posterior:
+def with_steps_of(
+    posterior: Posterior, width: float, signal: float, squares: Mapping[str, float]
+) -> Posterior:
     """Return the posterior with the mixing cost, and with no step narrower than so many standard deviations.
 
     Args:
+        posterior: The user's problem.
+        width: The least width of the steps. Zero leaves them as they are.
         signal: What `signal_of` gives.
+        squares: The `squared_contrast` of each level set, as far as it is known.
     """
     prior = posterior.prior
-    parts = {name: _Part.of(each, width, signal) for name, each in level_sets_in(prior).items()}
+    parts = {
+        name: _Part.of(each, width, signal, squares.get(name, np.inf))
+        for name, each in level_sets_in(prior).items()
+    }
     if width and prior.transform:
         wide = copy.copy(prior)
         wide.transform = prior.transform.widened(width)
@@ -112,7 +123,7 @@ class InterfaceEvaluation(Evaluation):
         self._wells: Matrices = {}
         gradients = {}
         for name, part in self._parts.items():
-            value, first, second = part.steps.widened(WELL_WIDTH).impurity(self._x[name].array)
+            value, first, second = impurity(part.steps.widened(WELL_WIDTH), self._x[name].array, part.square)
             self.mixing_cost += float(allreduce_sum(self._x[name].space.comm, part.weights @ value))
             self._wells[name] = part.weights[:, None, None] * second
             terms = list((part.weights * first)[:, :, None])

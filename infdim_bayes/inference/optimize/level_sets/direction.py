@@ -70,6 +70,8 @@ class InterfaceNewton(NewtonCG):
     """
 
     system: _DampedSystem
+    max_iterations = 500
+    chance_length = 1e-4  # short steps are usual here, and narrow interfaces would pass for noise
 
     def __init__(self, system: NewtonSystem, state: State) -> None:
         own = state.get("damping", 1.0), state.get("gain", np.inf)

@@ -4,14 +4,17 @@ Narrow steps leave the misfit nearly flat away from the interfaces, so a search 
 new ones. The numbers here are empirical. After a change, compare the counts that benchmarks/level_sets.py prints.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.posterior import Posterior
+from infdim_bayes.errors import InputError
 from infdim_bayes.inference.optimize.level_sets.cost import signal_of, with_steps_of
+from infdim_bayes.inference.optimize.level_sets.well import squared_contrast
 from infdim_bayes.inference.optimize.map_result import Iterate
+from infdim_bayes.inference.restart.checkpoint import State
 from infdim_bayes.linalg.blocks import Block
 
 COLD_WIDTH, WARM_WIDTH = 0.6, 0.3
@@ -31,11 +34,13 @@ class Stage:
     Attributes:
         signal: The misfit that there is to explain, which limits the mixing cost.
         width: No step is narrower, in standard deviations of the level fields.
+        squares: The squared contrasts that the level sets had when the stage began.
     """
 
     target: Posterior
     signal: float
     width: float = COLD_WIDTH
+    squares: Mapping[str, float] = field(default_factory=dict)
 
     @staticmethod
     def first(target: Posterior) -> "Stage":
@@ -52,10 +57,45 @@ class Stage:
         """The problem whose cost this stage lowers."""
         if not level_sets_in(self.target.prior):
             return self.target
-        return with_steps_of(self.target, 0.0 if self.is_last else self.width, self.signal)
+        return with_steps_of(self.target, 0.0 if self.is_last else self.width, self.signal, self.squares)
 
     def at_width(self, width: float) -> "Stage":
         return replace(self, width=width)
+
+    def beginning_at(self, whitened: Block) -> "Stage":
+        """Return this stage with the contrasts of that point."""
+        prior = self.target.prior
+        if not (level_sets := level_sets_in(prior)):
+            return self
+        x = (prior.center + prior.shift(whitened)).by_factor()
+        return replace(
+            self, squares={name: squared_contrast(each, x[name]) for name, each in level_sets.items()}
+        )
+
+    def state(self) -> State:
+        """Return what a checkpoint must keep. The keys are part of the stored format."""
+        level_sets = level_sets_in(self.target.prior)
+        return {
+            "width": self.width,
+            "separations": [each.separation for each in level_sets.values()],
+            "squares": [self.squares.get(name, float("inf")) for name in level_sets],
+        }
+
+    @staticmethod
+    def resume(target: Posterior, state: State) -> "Stage":
+        """Return the stage whose `state` a checkpoint kept.
+
+        Raises:
+            InputError: If that search had another mixing cost.
+        """
+        squares = dict(zip(level_sets_in(target.prior), state.get("squares", ()), strict=False))
+        stage = Stage(target, signal_of(target), state.get("width", 0.0), squares)
+        if list(state.get("separations", own := stage.state()["separations"])) != own:
+            raise InputError(
+                "the checkpoint is from a run with another separation of a LevelSet. "
+                "Give each problem its own folder, or delete this one to start afresh"
+            )
+        return stage
 
 
 def first_guess(posterior: Posterior) -> Block:

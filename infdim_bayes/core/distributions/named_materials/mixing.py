@@ -1,9 +1,4 @@
-"""Materials that each have a level field, of which the largest wins: the map from those fields to the parameter.
-
-A material's share is p = (a / (b - s))^POWER for its score s, where b makes the shares sum to 1, and a goes with the
-width. This is the arg max, smoothed by the Tsallis entropy (Blondel, Martins and Niculae 2020). Unlike the softmax's,
-its tails fall by a power, so that a misfit pulls on the fields far from an interface too.
-"""
+"""Materials that each have a level field, of which the largest wins: the map from those fields to the parameter."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -13,6 +8,7 @@ import numpy as np
 from scipy.special import ndtri
 from scipy.stats import qmc
 
+from infdim_bayes.core.distributions.named_materials.shares import POWER, REACH, Shares, level_correlation
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.distributions.transforms import RowOperator, Slopes, Transform, shares_between
 from infdim_bayes.errors import InputError
@@ -21,62 +17,11 @@ from infdim_bayes.linalg.spaces import ExtendedSpace
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum
 
-POWER = 2
-"""The tails of the shares fall by this power, as those of `Steps` do."""
-REACH = POWER * 0.5 ** (1 + 1 / POWER)
-"""The factor a for a width of 1. It gives two materials' interface the slope of a step of that width."""
-NEWTON_STEPS = 6
-"""They solve for b to rounding. Their number is fixed, so that no place's shares depend on those of another."""
 MAX_POINTS, MIN_POINTS, MAX_WORK = 256, 32, 10_000_000
 """The numbers of Sobol points for pointwise statistics. Fewer are used where points times places exceed the last."""
 
 type Value = float | Prior
 """A material's value: a number, or the prior of one number or of a field."""
-
-
-def level_correlation(count: int) -> Array:
-    """Return that of so many level fields, which are the excesses of independent fields over the background's."""
-    return (np.eye(count) + 1) / 2
-
-
-class Shares:
-    """The smoothed arg max of scores, with its derivatives. Arrays go by material, place and column.
-
-    Attributes:
-        values: The shares.
-    """
-
-    def __init__(self, scores: Array, width: float) -> None:
-        self._reach = REACH * width
-        gaps = 1 + (scores.max(axis=0) - scores) / self._reach
-        for _ in range(NEWTON_STEPS):  # for the secular equation, which is nearly linear
-            shares = 1 / gaps**POWER
-            total = shares.sum(axis=0)
-            gaps += total * (total ** (1 / POWER) - 1) / (shares / gaps).sum(axis=0)
-        self._gaps, self.values = gaps, 1 / gaps**POWER
-
-    @cached_property
-    def rates(self) -> Array:
-        """The derivative of each share in its score, for a fixed b."""
-        return POWER / self._reach * self.values / self._gaps
-
-    @cached_property
-    def projection(self) -> Array:
-        """The derivative of s - b, by material and by score. The first score, which is zero, is left out."""
-        return (np.eye(len(self.rates))[:, :, None, None] - self.rates / self.rates.sum(axis=0))[:, 1:]
-
-    def _contrasts(self, levels: Array) -> Array:
-        """Return each level less the mean of all by their rates. Subtracting first keeps the digits in the tails."""
-        return np.sum((levels[:, None] - levels) * self.rates, axis=1) / self.rates.sum(axis=0)
-
-    def gradient(self, levels: Array) -> Array:
-        """Return the derivatives of the sum of shares times levels, in all scores but the first."""
-        return (self.rates * self._contrasts(levels))[1:]
-
-    def hessian(self, levels: Array) -> Array:
-        """Return the second derivatives of that sum."""
-        bends = (POWER + 1) / self._reach * self.rates / self._gaps * self._contrasts(levels)
-        return np.einsum("knc,kinc,kjnc->ijnc", bends, self.projection, self.projection)
 
 
 class Mixing(Transform):
@@ -105,11 +50,6 @@ class Mixing(Transform):
         self.field_rows = [rows for rows, _ in self._pieces[1 : len(values)]]
         self.unknown = {index: value for index, value in enumerate(values) if isinstance(value, Prior)}
         self.is_log = all_ranks(space.comm, all([_is_positive(value) for value in values]))
-        centres = [prior.center.array for prior in self.unknown.values()]
-        self._background = self.levels(self.physical_values([np.zeros((1, 1))] * self.fields + centres))[0]
-        self._usual_squares = {
-            index: self._mean_square_contrast(prior) for index, prior in self.unknown.items()
-        }
         stds = [
             np.sqrt(allreduce_sum(each.space.comm, each.variances.sum()) / each.space.size)
             for each in self.unknown.values()
@@ -117,17 +57,6 @@ class Mixing(Transform):
         self.scales = np.array([std] * self.fields + [each or 1.0 for each in stds])
         self._correlation = np.eye(len(space.latent))
         self._correlation[: self.fields, : self.fields] = level_correlation(self.fields)
-
-    def _mean_square_contrast(self, prior: Prior) -> Array:
-        """Return the prior's mean of a level's squared difference from the background's median, by three points."""
-        x = prior.center.array + np.sqrt(3 * prior.variances)[:, None] * [-1.0, 0.0, 1.0]
-        value = prior.transform(x) if prior.transform else x
-        squares = ((np.log(value) if self.is_log else value) - self._background) ** 2 @ [
-            [1 / 6],
-            [2 / 3],
-            [1 / 6],
-        ]
-        return np.where(squares > 0, squares, 1.0)
 
     def inputs(self, rows: Array) -> list[Array]:
         """Return the latent pieces of these rows. That of one number has one row, on every rank."""
@@ -189,8 +118,8 @@ class Mixing(Transform):
             "a LevelSet of named materials is not a function of one Gaussian number at each place"
         )
 
-    def slopes(self, x: Array) -> "_MixingSlopes":
-        return _MixingSlopes(self, x)
+    def slopes(self, x: Array) -> "MixingSlopes":
+        return MixingSlopes(self, x)
 
     def widened(self, relative_width: float) -> "Mixing":
         wide = copy.copy(self)
@@ -229,29 +158,6 @@ class Mixing(Transform):
             np.sum(first * pulls, axis=0), squares, out=np.zeros_like(squares), where=squares > 0
         )
         return (weights * slopes.second)[..., 0].transpose(2, 0, 1)
-
-    def impurity(self, x: Array) -> tuple[Array, Array, Array]:
-        """Return the sum of c p (1 - p) over the shares p at each place, with its derivatives in the inputs there.
-
-        The factor c is 1, or for an unknown value its squared contrast with the background, over the prior's mean of
-        that. Otherwise a value far too large, at a small share, would cost no more than a right one.
-        """
-        slopes, count = self.slopes(x), self.fields
-        shares, size = slopes.shares, len(self.space.latent)
-        p, changes = shares.values, shares.rates[:, None] * shares.projection
-        factors, first = np.ones_like(p), np.zeros((size, *p.shape[1:]))
-        second = np.zeros((size, *first.shape))
-        for row, (index, (slope, bend)) in enumerate(slopes.value_derivatives.items(), count):
-            if index:
-                contrast, usual = slopes.levels[index] - self._background, self._usual_squares[index]
-                factors[index], rise = contrast**2 / usual, 2 * contrast * slope / usual
-                first[row] = rise * p[index] * (1 - p[index])
-                second[row, row] = 2 * (slope**2 + contrast * bend) / usual * p[index] * (1 - p[index])
-                second[row, :count] = second[:count, row] = rise * (1 - 2 * p[index]) * changes[index]
-        first[:count] = shares.gradient(factors * (1 - 2 * p))
-        second[:count, :count] = shares.hessian(factors * (1 - 2 * p))
-        second[:count, :count] -= 2 * np.einsum("knc,kinc,kjnc->ijnc", factors, changes, changes)
-        return np.sum(factors * p * (1 - p), axis=0)[:, 0], first[..., 0], second[..., 0].transpose(2, 0, 1)
 
     def has_inputs(self, m: Array) -> bool:
         """Return whether these rows are an image of this map, and not a user's value of the parameter alone."""
@@ -344,7 +250,7 @@ def _is_positive(value: Value) -> bool:
     return bool((value.transform(value.center.array - 8 * np.sqrt(value.variances)[:, None]) > 0).all())
 
 
-class _MixingSlopes(Slopes):
+class MixingSlopes(Slopes):
     """The derivatives of the parameter's own rows. No model sees the latent rows of the image, so theirs are left out.
 
     The arrays `first` and `second` are those of the mixed level in the inputs, by input, place and column.
