@@ -90,7 +90,7 @@ class Stage:
         """
         squares = dict(zip(level_sets_in(target.prior), state.get("squares", ()), strict=False))
         stage = Stage(target, signal_of(target), state.get("width", 0.0), squares)
-        if list(state.get("separations", own := stage.state()["separations"])) != own:
+        if "separations" in state and list(state["separations"]) != stage.state()["separations"]:
             raise InputError(
                 "the checkpoint is from a run with another separation of a LevelSet. "
                 "Give each problem its own folder, or delete this one to start afresh"
