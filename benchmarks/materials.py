@@ -1,7 +1,8 @@
 """Whether the materials' probabilities and intervals mean what they say, over truths that are drawn from the prior.
 
-The log conductivity of a square has two or three materials, of which one has an unknown value. Four patterns of
-recharge are each read in 49 wells. The data come from sharp interfaces, on a mesh that is three times as fine.
+The log conductivity of a square has two or three materials. They are named, and then the third has an unknown value;
+or they are layers between thresholds of one field. Four patterns of recharge are each read in 49 wells. The data come
+from sharp interfaces, on a mesh that is three times as fine.
 """
 
 import argparse
@@ -17,6 +18,16 @@ from mpi4py import MPI
 
 import infdim_bayes as ib
 
+PRIORS: dict[str, Callable[[Any], ib.LevelSet]] = {
+    "2-named": lambda level: ib.LevelSet(level, {"sand": 0.0, "gravel": 2.0}, shares={"gravel": 0.3}),
+    "3-named": lambda level: ib.LevelSet(
+        level,
+        {"sand": 0.0, "gravel": 1.5, "silt": ib.Gaussian(-1.0, std=0.2)},
+        shares={"gravel": 0.25, "silt": 0.25},
+    ),
+    "2-layers": lambda level: ib.LevelSet(level, [0, 2]),
+    "3-layers": lambda level: ib.LevelSet(level, [-1, 0, 1.5], thresholds=[-0.5, 0.5]),
+}
 ROUTES: dict[str, Callable[[ib.Posterior, Any, int], ib.Materials]] = {
     "laplace": lambda posterior, fit, seed: fit.materials(seed=seed, progress=False),
     "unrefined": lambda posterior, fit, seed: fit.materials(seed=seed, refine=False),
@@ -44,14 +55,6 @@ def model_on(cells: int, element: tuple[str, int]) -> ib.SteadyPDE:
         sources=[lambda v, pattern=pattern: pattern * v * ufl.dx for pattern in patterns],
         observe=ib.Points(np.tile(wells, (4, 1)), sources=np.arange(4).repeat(len(wells))),
     )
-
-
-def prior_of(count: int, space: fem.FunctionSpace) -> ib.LevelSet:
-    level = ib.MaternPrior(space, std=1, length=0.5)
-    if count == 2:
-        return ib.LevelSet(level, {"sand": 0.0, "gravel": 2.0}, shares={"gravel": 0.3})
-    values = {"sand": 0.0, "gravel": 1.5, "silt": ib.Gaussian(-1.0, std=0.2)}
-    return ib.LevelSet(level, values, shares={"gravel": 0.25, "silt": 0.25})
 
 
 class Record:
@@ -91,7 +94,7 @@ class Record:
         } | {
             "the most probable is right": f"{np.mean(self.right):.1%}",
             **{
-                f"95 % intervals hold the {name}": f"{sum(held)} of {len(held)}"
+                f"95 % intervals hold the {name}": f"{sum(held)} of {len(held)}" if held else ""
                 for name, held in self.held.items()
             },
             "width of the areas' intervals": f"{np.mean(self.widths):.3f}",
@@ -100,9 +103,10 @@ class Record:
         }
 
 
-def calibration(count: int, args: argparse.Namespace) -> dict[str, dict[str, str]]:
+def calibration(name: str, args: argparse.Namespace) -> dict[str, dict[str, str]]:
     model, fine = model_on(args.cells, ("Lagrange", 1)), model_on(3 * args.cells, ("DG", 0))
-    prior, places = prior_of(count, model.space.functions), fine.space.owned_nodes()
+    prior = PRIORS[name](ib.MaternPrior(model.space.functions, std=1, length=0.5))
+    places = fine.space.owned_nodes()
     truths = prior.materials(draws=max(args.truths, 8), seed=args.seed)
     records, rng = {route: Record() for route in args.routes}, np.random.default_rng(args.seed)
     for index, (classes, values) in enumerate(
@@ -117,18 +121,18 @@ def calibration(count: int, args: argparse.Namespace) -> dict[str, dict[str, str
             found = ROUTES[route](posterior, fit, index)
             record.seconds += time.process_time() - began
             record.add(found, places, classes, values)
-            print(f"{count} materials, truth {index}, {route}: {found.diagnosis}", flush=True)
-    return {f"{count} materials, {route}": record.column() for route, record in records.items()}
+            print(f"{name}, truth {index}, {route}: {found.diagnosis}", flush=True)
+    return {f"{name}, {route}": record.column() for route, record in records.items()}
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--materials", type=int, nargs="+", choices=[2, 3], default=[2, 3])
+    parser.add_argument("--priors", nargs="+", choices=list(PRIORS), default=list(PRIORS))
     parser.add_argument("--routes", nargs="+", choices=list(ROUTES), default=["laplace", "unrefined"])
     parser.add_argument("--truths", type=int, default=20)
     parser.add_argument("--cells", type=int, default=16)
     parser.add_argument("--noise", type=float, default=0.05, help="the data are about 0.7")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    for count in args.materials:
-        print_table("Right, in %", calibration(count, args))
+    for name in args.priors:
+        print_table("Right, in %", calibration(name, args))

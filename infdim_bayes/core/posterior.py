@@ -1,5 +1,6 @@
 """The posterior measure, and its cost with derivatives in the prior's whitened coordinates."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -45,6 +46,7 @@ class Posterior:
     likelihood: Likelihood
     weight: float = field(default=1.0, kw_only=True)
     forward: Forward = field(init=False)
+    _made_at: float = field(init=False, default_factory=time.monotonic)
 
     def __post_init__(self) -> None:
         if isinstance(self.prior, Mapping):
@@ -82,6 +84,11 @@ class Posterior:
     def comm(self) -> MPI.Comm:
         """The ranks that work on this posterior together, in all groups."""
         return self.forward.world
+
+    @property
+    def age(self) -> float:
+        """The seconds since it was made, which bound the time that any of its results has taken."""
+        return time.monotonic() - self._made_at
 
     @property
     def sensors(self) -> SensorTable:

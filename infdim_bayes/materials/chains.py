@@ -7,6 +7,7 @@ The constants were tuned on benchmarks/materials.py, for the least work that lea
 """
 
 import itertools
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -22,6 +23,7 @@ from infdim_bayes.inference.sampling.traces import MIN_DRAWS
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.eigen import principal_axes
 from infdim_bayes.linalg.random import Key
+from infdim_bayes.materials.deadline import Deadline
 from infdim_bayes.materials.features import Features
 from infdim_bayes.materials.linearized import LinearModel, Reduction
 from infdim_bayes.runtime.checks import Array
@@ -46,10 +48,11 @@ SKETCHES, MAX_RANK, LEAST_EIGENVALUE = 16, 256, 0.3
 class _Chains:
     """The chains under way, with the step size of each. A position is the dual vector u with x = center + K u."""
 
-    def __init__(self, prior: Prior, model: LinearModel, start: Block, key: Key) -> None:
+    def __init__(self, prior: Prior, model: LinearModel, start: Block, key: Key, deadline: Deadline) -> None:
         self.prior, self.model, self.positions = prior, model, start[[0] * CHAINS]
         self.angles, self._keys = np.full(CHAINS, FIRST_ANGLE), map(key.at, itertools.count())
         self._solved: list[tuple[Block, Array]] = []
+        self._deadline = deadline
 
     @property
     def coordinates(self) -> Block:
@@ -137,18 +140,20 @@ class _Chains:
         self.angles = np.minimum(self.angles * np.exp(gain * (excess + excess.mean()) / 2), 1.5)
         return acceptance
 
-    def solve(self) -> tuple[Block, Array]:
-        """Return the features of the states at whose sharp materials the model can be solved, and its residuals."""
+    def solve(self) -> tuple[Block, Array, Array]:
+        """Return the features of the states at whose sharp materials the model can be solved, and `true_residuals`."""
         model, coordinates = self.model, self.coordinates
-        residuals = model.true_residuals(model.features.sharp(coordinates))
+        residuals, remainders = model.true_residuals(model.features.sharp(coordinates), self._deadline)
         if (is_solved := np.isfinite(residuals).all(axis=0)).sum() < CHAINS / 2:
             raise SolveError(f"the model fails at {np.sum(~is_solved)} of {CHAINS} draws of the materials")
-        return model.features(coordinates)[0][is_solved], residuals[:, is_solved]
+        return model.features(coordinates)[0][is_solved], residuals[:, is_solved], remainders[is_solved]
 
     def correct(self) -> None:
         """Linearise the model at the chains' mean, and measure its error at them and at their last such states."""
-        solved = [*self._solved, self.solve()]
-        model = LinearModel.at(self.model.features, self.model.reduction, _mean_of(solved[-1][0]))
+        solved = [*self._solved, self.solve()[:2]]
+        model = LinearModel.at(
+            self.model.features, self.model.reduction, _mean_of(solved[-1][0]), self._deadline
+        )
         self.model = model.corrected(
             Block.join([each for each, _ in solved]), np.hstack([each for _, each in solved])
         )
@@ -160,14 +165,15 @@ def _mean_of(block: Block) -> Block:
 
 
 def refined_draws(
-    approximation: GaussianResult, count: int, seed: int, progress: bool
+    approximation: GaussianResult, count: int, seed: int, progress: bool, deadline: Deadline
 ) -> tuple[Block, dict[str, Any]]:
     """Make so many draws, and return those that are kept and the numbers that describe the work.
 
     The chains stand side by side. Draws are thinned where they would take more memory than those of `sample` do.
 
     Raises:
-        SolveError: If the model fails at the approximation's centre, or at most of the draws.
+        SolveError: If the model fails at the approximation's centre, or at most of the draws; or if the work would
+            not end by the `deadline`.
     """
     posterior, key, length = approximation.posterior, Key(seed), max(-(-count // CHAINS), 4)
     posterior.prior.require_gaussian(
@@ -175,16 +181,25 @@ def refined_draws(
     )
     prior, features, stage_length = posterior.prior, Features(posterior), int(np.clip(length // 5, 2, 50))
     total = stage_length * len(TEMPERINGS) + length
+    durations: list[float] = []
+
+    def step(gain: float) -> Array:
+        began, acceptance = time.monotonic(), chains.step(gain)
+        durations.append(time.monotonic() - began)
+        # The first may include compiling, so it predicts nothing.
+        deadline.check(min(durations[1:], default=0.0) * (total - len(durations)))
+        return acceptance
+
     with Progress(posterior.comm, "Materials", progress) as report:
-        reduction = Reduction.of(features, posterior, approximation, key.at(0))
-        model = LinearModel.at(features, reduction, features(approximation.center)[0])
+        reduction = Reduction.of(features, posterior, approximation, key.at(0), deadline)
+        model = LinearModel.at(features, reduction, features(approximation.center)[0], deadline)
         # The smoothed steps may fit far worse than the prior's own, and chains cannot start far from their target.
         model = replace(model, variances=TEMPERINGS[0] * model.offset**2)
-        chains = _Chains(prior, model, approximation.gaussian.mean_position, key.at(1))
+        chains = _Chains(prior, model, approximation.gaussian.mean_position, key.at(1), deadline)
         for stage, tempering in enumerate(TEMPERINGS):
             chains.refit(tempering)
             for _ in range(stage_length):
-                chains.step(1.0)
+                step(1.0)
             chains.regroup()
             if stage in CORRECTED_AFTER:
                 chains.correct()
@@ -194,7 +209,7 @@ def refined_draws(
         )
         kept, acceptances = [], []
         for done in range(1, length + 1):
-            acceptances.append(chains.step(0.2))
+            acceptances.append(step(0.2))
             if done % stride == 0:
                 kept.append(prior.physical(chains.coordinates))
             report.count(total - length + done, total, "transitions")
@@ -206,7 +221,7 @@ def refined_draws(
 
 def _fit_of(chains: _Chains) -> dict[str, Any]:
     """Return how well the chains' last states fit the data, and how well their model does there, by true solves."""
-    model, (features, residuals) = chains.model, chains.solve()
+    model, (features, residuals, remainders) = chains.model, chains.solve()
     errors, variances = model.errors(features, residuals), 1 + model.variances[:, None]
 
     def root_mean(squares: Array) -> float:
@@ -217,5 +232,6 @@ def _fit_of(chains: _Chains) -> dict[str, Any]:
         "failures": CHAINS - features.width,
         "rms_residual": root_mean(residuals**2 / variances),
         "linear_error": root_mean(errors**2),
+        "likelihood_error": float(remainders.std() / np.sqrt(max(len(errors), 1))),
         "error_ratio": root_mean((1 + errors**2) / variances),
     }

@@ -7,6 +7,7 @@ posterior as by Cui, Fox and O'Sullivan (2011).
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -18,6 +19,7 @@ from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block, slices
 from infdim_bayes.linalg.eigen import shared_eigh
 from infdim_bayes.linalg.random import Key
+from infdim_bayes.materials.deadline import Deadline
 from infdim_bayes.materials.features import Features
 from infdim_bayes.runtime.checks import Array
 
@@ -37,13 +39,19 @@ class Reduction:
     """Combinations of the residuals, with independent noise of unit variance: `offset` + `tests`' times the data.
 
     A likelihood that is not Gaussian is replaced by its Gauss-Newton form, as in Laplace's approximation.
+
+    Attributes:
+        remainder: Gives a prediction's weighted misfit less that form, up to a constant.
     """
 
     tests: Array
     offset: Array
+    remainder: Callable[[Array], float]
 
     @staticmethod
-    def of(features: Features, posterior: Posterior, gaussian: Approximation, key: Key) -> "Reduction":
+    def of(
+        features: Features, posterior: Posterior, gaussian: Approximation, key: Key, deadline: Deadline
+    ) -> "Reduction":
         """Return the combinations that draws of the Gaussian move, by a randomised range finder."""
         centre, weight, size = features(gaussian.center)[0], posterior.weight, features.forward.size
         most = max(min(MAX_PROBES, MAX_PROBE_VALUES // size), FIRST_PROBES)
@@ -55,6 +63,7 @@ class Reduction:
                 for part in slices(len(numbers)):
                     draws = features(gaussian.center + gaussian.fluctuations(key, numbers[part]))[0]
                     changes = np.hstack([changes, here.jacobian(draws - centre)])
+                    deadline.check()
                 whitened = np.sqrt(weight) * phi.fisher.root_transpose(changes)
                 gram = whitened.T @ whitened
                 missed = np.trace(gram[done:, done:]) - np.sum((factors.T @ gram[:done, done:]) ** 2)
@@ -65,7 +74,13 @@ class Reduction:
                     break
         basis = weight * changes @ factors
         tests = phi.fisher(basis) if basis.size else basis
-        return Reduction(tests, basis.T @ phi.gradient - tests.T @ prediction)
+
+        def remainder(other: Array) -> float:
+            change = other - prediction
+            form = change @ (phi.gradient + phi.fisher(change[:, None])[:, 0] / 2)
+            return weight * float(posterior.likelihood.misfit(other) - form)
+
+        return Reduction(tests, basis.T @ phi.gradient - tests.T @ prediction, remainder)
 
     def __call__(self, prediction: Array) -> Array:
         return self.offset + self.tests.T @ prediction
@@ -89,13 +104,14 @@ class LinearModel:
     saturation: float = np.inf
 
     @staticmethod
-    def at(features: Features, reduction: Reduction, centre: Block) -> "LinearModel":
+    def at(features: Features, reduction: Reduction, centre: Block, deadline: Deadline) -> "LinearModel":
         """Return the tangent of the model at these features. Each reduced residual costs an adjoint solve."""
         rows = features.space.zeros(count := len(reduction.offset), dual=True)
         with features.forward.at(centre) as here:
             here.prepare_jacobian()
             for part in slices(count):
                 rows.array[:, part] = here.transpose(reduction.tests[:, part]).array
+                deadline.check()
             return LinearModel(features, reduction, centre, rows, reduction(here.value), np.zeros(count))
 
     def _changes(self, features: Block) -> tuple[Block, Array | float]:
@@ -113,14 +129,16 @@ class LinearModel:
         residuals = scales * (self.offset[:, None] + self.rows.pair(changes))
         return residuals, lambda weights: pull(self.rows @ (scales * weights) * slopes)
 
-    def true_residuals(self, features: Block) -> Array:
-        """Return the reduced residuals of the model itself. They are NaN where it fails."""
-        residuals = np.full((len(self.offset), features.width), np.nan)
+    def true_residuals(self, features: Block, deadline: Deadline) -> tuple[Array, Array]:
+        """Return the reduced residuals of the model itself, which are NaN where it fails, and the remainders."""
+        residuals, remainders = np.full((len(self.offset), features.width), np.nan), np.zeros(features.width)
         for column, point in enumerate(self.features.forward.at_each(features)):
             if not isinstance(point, SolveError):
-                with point:
+                with point, suppress(SolveError):  # the likelihood may exclude the prediction
+                    remainders[column] = self.reduction.remainder(point.value)
                     residuals[:, column] = self.reduction(point.value)
-        return residuals
+            deadline.check()
+        return residuals, remainders
 
     def errors(self, features: Block, true_residuals: Array) -> Array:
         """Return the true residuals less this model's."""

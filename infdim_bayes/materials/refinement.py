@@ -11,6 +11,7 @@ from infdim_bayes.inference.restart.witness import has_same_misfit, reproduces
 from infdim_bayes.inference.sampling.traces import MIN_DRAWS, Diagnostics
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.materials.chains import refined_draws
+from infdim_bayes.materials.deadline import NEVER, Deadline
 from infdim_bayes.materials.result import PRESENT, Materials
 
 DRAWS = 400
@@ -20,10 +21,15 @@ MAX_RHAT = 1.5
 own errors average out. It was tuned on benchmarks/materials.py."""
 MAX_RATIO = 2.0
 """The most by which the last residuals, or the linear model's errors, may exceed what was allowed for. By judgement."""
+MAX_LIKELIHOOD_ERROR = 0.3
+"""The most by which the likelihood's Gauss-Newton form may err among the draws, in nats for each combination of the
+data. An error of 0.3 in the logarithm of the odds turns 80 % into 75 or 84 %."""
+UNASKED_SECONDS = 120.0
+"""The seconds that a refinement may always take when `save` or `plot` starts it. By judgement."""
 
 
 def kept_draws(
-    result: GaussianResult, count: int | None, seed: int | None, progress: bool
+    result: GaussianResult, count: int | None, seed: int | None, progress: bool, deadline: Deadline = NEVER
 ) -> tuple[Block, dict[str, Any]]:
     """Return the approximation's draws and their numbers. They are made unless it has some with these settings."""
     kept, posterior, witness = result.material_draws, result.posterior, result.witness
@@ -36,10 +42,23 @@ def kept_draws(
             raise InputError(
                 "the model or the misfit has changed since this approximation was made; make it again"
             )
-        draws, numbers = refined_draws(result, wanted["draws"], wanted["seed"], progress)
+        draws, numbers = refined_draws(result, wanted["draws"], wanted["seed"], progress, deadline)
         sections = {"material_settings": wanted, "material_chains": numbers}
         kept = result.material_draws = Record(sections, {}, {"material_draws": draws})
     return kept.vectors["material_draws"], kept.numbers["material_chains"]
+
+
+def refine_unasked(result: GaussianResult) -> list[str]:
+    """Make the approximation's draws if that takes no longer than the job so far. Otherwise return the reason."""
+    posterior = result.posterior
+    seconds = posterior.comm.bcast(max(UNASKED_SECONDS, posterior.age))
+    try:
+        kept_draws(result, None, None, True, Deadline(posterior.comm, seconds))
+    except MemoryError:  # it may reach one rank alone
+        raise
+    except Exception as error:  # a black box that can no longer be run must not cost the result
+        return [f"its refinement was given up: {str(error) or type(error).__name__}"]
+    return []
 
 
 def judged(found: Materials, numbers: dict[str, Any]) -> tuple[list[str], dict[str, float]]:
@@ -61,6 +80,8 @@ def judged(found: Materials, numbers: dict[str, Any]) -> tuple[list[str], dict[s
             f"the draws miss the data by {numbers['rms_residual']:.2g} times the noise, so they are in a false "
             "minimum, or the model, the prior or the noise is wrong"
         )
+    if numbers["likelihood_error"] > MAX_LIKELIHOOD_ERROR:
+        faults.append("the likelihood is far from the Gaussian that the chains take for it; use sample")
     if numbers["failures"]:
         faults.append(f"the model fails at {numbers['failures']} of the last {chains} draws; use sample")
     return faults, {

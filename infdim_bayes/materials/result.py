@@ -1,5 +1,6 @@
 """What a result says of the materials of its level-set prior."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -226,5 +227,5 @@ class Materials(Result):
 
 
 def printable(name: str) -> str:
-    """Return a name with its control characters written out, since XML and one-line labels cannot hold them."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in name)
+    """Return a name with the characters written out that XML, UTF-8 or a label of one line cannot hold."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", lambda found: ascii(found[0])[1:-1], name)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from infdim_bayes.core.distributions.level_sets import LevelSet, level_sets_in
 from infdim_bayes.core.distributions.low_rank import Approximation, LowRankGaussian
 from infdim_bayes.core.distributions.marginals import marginal_variances
 from infdim_bayes.core.distributions.prior import Prior, volumes_of
-from infdim_bayes.errors import InputError, ignoring_failures
+from infdim_bayes.errors import InputError
 from infdim_bayes.inference.gaussian.divergence import gaussian_of
 from infdim_bayes.inference.gaussian_results import GaussianResult, as_result
 from infdim_bayes.inference.monte_carlo import MIN_DRAWS
@@ -35,7 +35,7 @@ from infdim_bayes.materials.probabilities import (
     of_largest,
     reader,
 )
-from infdim_bayes.materials.refinement import DRAWS, judged, kept_draws
+from infdim_bayes.materials.refinement import DRAWS, judged, kept_draws, refine_unasked
 from infdim_bayes.materials.result import Description, Materials
 from infdim_bayes.runtime.checks import Array, whole_number
 from infdim_bayes.runtime.collectives import allreduce_sum, require_same
@@ -211,21 +211,28 @@ def _refined(
     )
 
 
+def awaits_refinement(result: Result) -> bool:
+    """Return whether `materials_to_show` would run chains."""
+    subject = result.subject
+    is_unrefined = isinstance(subject, GaussianResult) and subject.material_draws is None
+    return is_unrefined and bool(_parts_with_materials(subject))
+
+
 def materials_to_show(result: Result) -> dict[str, Materials]:
     """Return the materials of each part that has any, as far as the result can give them. Collective.
 
-    An approximation whose model fails, or has changed, gives its own.
+    An approximation whose refinement fails, or would take too long, gives its own and says why.
     """
     if isinstance(result, Materials):
         return {"": result}
     subject, shown = result.subject, {}
+    faults = refine_unasked(cast(GaussianResult, subject)) if awaits_refinement(subject) else []
     for part in _parts_with_materials(subject):
-        if isinstance(subject, GaussianResult):
-            with ignoring_failures():
-                shown[part] = _materials(subject, part, None, None, True, True)
-        if part not in shown:
-            with suppress(InputError):  # too few draws were kept
-                shown[part] = _materials(subject, part, None, None, False, False)
+        with suppress(InputError):  # too few draws were kept
+            found = _materials(subject, part, None, None, not faults, False)
+            shown[part] = found.described(
+                replace(found.description, faults=found.description.faults + faults)
+            )
     return shown
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from dolfinx import fem, mesh
 from mpi4py import MPI
-from scipy.special import ndtr
+from scipy.special import expit, ndtr
 from scipy.stats import multivariate_normal
 
 import infdim_bayes as ib
@@ -17,12 +17,13 @@ from infdim_bayes.fem.field_space import FieldSpace
 from infdim_bayes.inference.sampling.smc import Particles
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
-from infdim_bayes.materials import chains
+from infdim_bayes.materials import chains, refinement
 from infdim_bayes.materials.areas import Areas
+from infdim_bayes.materials.deadline import NEVER
 from infdim_bayes.materials.features import Features
 from infdim_bayes.materials.linearized import LinearModel, Reduction
 
-NAMES = ["_sand $x^", "<b>=clay</b>\x07", "=é/1"]
+NAMES = ["_sand\u00a0$x^\udce9", "<b>=clay</b>\x07", "=é/1"]
 WELLS = np.stack(np.meshgrid(*[np.linspace(0.1, 0.9, 5)] * 2), axis=-1).reshape(-1, 2)
 
 
@@ -166,7 +167,9 @@ def test_the_linear_model_has_the_right_derivative(comm, values):
     posterior = ib.Posterior(prior, model, ib.GaussianNoise(np.ones(5), std=1))
     features, prior = Features(posterior), posterior.prior
     x, direction = prior.center + prior.fluctuations(Key(0), range(2)), prior.fluctuations(Key(1), range(2))
-    linear = LinearModel.at(features, Reduction(np.eye(5), -np.ones(5)), features(prior.center)[0])
+    linear = LinearModel.at(
+        features, Reduction(np.eye(5), -np.ones(5), np.sum), features(prior.center)[0], NEVER
+    )
     linear = LinearModel(
         features, linear.reduction, linear.centre, linear.rows, linear.offset, np.arange(5.0), 2.0
     )
@@ -199,6 +202,17 @@ def test_a_refined_approximation_follows_bayes_theorem_where_its_gaussian_does_n
     assert found.weights @ found.areas[:, 1] == pytest.approx(exact.sum(), abs=0.1)
     own = result.materials(refine=False)
     assert not own.converged and np.abs(own.probabilities()["1"] - exact).max() > 0.1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("rates", "counts"), [([1, 5], [2, 3, 1, 2]), ([100, 115], [101, 106, 109, 113])])
+def test_a_refinement_under_counts_is_right_or_says_that_it_is_not(rates, counts):
+    prior = ib.LevelSet(ib.Gaussian(np.zeros(4), std=1), rates)
+    posterior = ib.Posterior(prior, ib.CallableModel(lambda m: m), ib.PoissonNoise(counts))
+    found = ib.laplace(posterior).materials()
+    exact = expit(np.multiply(counts, np.log(rates[1] / rates[0])) - np.diff(rates))
+    is_right = np.abs(found.probabilities()["1"] - exact).max() < 0.1
+    assert is_right == found.converged == ("likelihood" not in found.diagnosis) == (rates[0] > 10)
 
 
 @pytest.mark.split
@@ -251,6 +265,7 @@ def test_a_saved_result_shows_its_materials_and_gives_them_back(comm, approximat
     assert escape("<b>=clay</b>") in page and "<b>" not in page and 'alt="Most probable material' in page
     assert pd.read_csv(folder / "result/materials.csv")["name"][2] == "'=é/1"
     arrays = {each.get("Name") for each in ET.parse(folder / "result/fields_p0_000000.vtu").iter("DataArray")}
+    assert "probability of _sand\u00a0$x^\\udce9" in arrays
     assert {"mean", "most_probable", "probability of =é/1", "probability of <b>=clay</b>\\x07"} <= arrays
 
     again = ib.load(folder / "result", named_posterior(square(comm))).materials()
@@ -332,4 +347,29 @@ def test_a_refinement_says_when_it_cannot_be_trusted(tmp_path, monkeypatch):
     with pytest.raises(ib.InputError, match="has changed"):
         result.materials()
     ib.save(tmp_path, result)
-    assert "are not calibrated" in (tmp_path / "report.html").read_text()
+    page = (tmp_path / "report.html").read_text()
+    assert "are not calibrated" in page and "has changed" in page
+
+
+@pytest.mark.thorough
+def test_save_keeps_the_result_if_its_refinement_is_interrupted_or_too_slow(comm, folder, monkeypatch):
+    prior = ib.LevelSet(ib.MaternPrior(space := square(comm, 3), std=1, length=0.7), [0, 2])
+    model = ib.DirectModel(parameter=space, observe=ib.Points(WELLS))
+    posterior = ib.Posterior(prior, model, ib.GaussianNoise(2.0 * (WELLS[:, 0] > 0.4), std=0.5))
+    result = ib.laplace(posterior)
+
+    def interrupt(*arguments):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(chains._Chains, "step", interrupt)
+        ib.save(folder, result)
+    loaded = ib.load(folder, posterior)
+    assert loaded.eigenvalues == pytest.approx(result.eigenvalues)
+
+    monkeypatch.setattr(refinement, "UNASKED_SECONDS", 0.0)
+    monkeypatch.setattr(ib.Posterior, "age", 0.0)
+    ib.save(folder, loaded)
+    found = json.loads((folder / "summary.json").read_text())["materials_found"]
+    assert found["method"] == "gaussian" and "call materials() first" in found["diagnosis"]
+    assert loaded.materials(draws=64).method == "linearized"

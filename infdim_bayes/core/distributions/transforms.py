@@ -198,17 +198,16 @@ class Steps(Transform):
         return shares_between(np.log(m) if self.is_log else m, self._levels)
 
     def inverse(self, m: Array) -> Array:
-        """Return x by bisection. A material's own value gives a place well within that material."""
-        low, high = (
-            np.full(m.shape, self.thresholds[end] + sign * 1e4 * self.width)
-            for end, sign in ((0, -1), (-1, 1))
-        )
-        for _ in range(70):
-            is_low = self(middle := (low + high) / 2) < m
-            low, high = np.where(is_low, middle, low), np.where(is_low, high, middle)
+        """Return x, by Newton's method from a table. A material's own value gives a place well within that material."""
+        reach = self.width * np.sinh(np.linspace(-10, 10, 2001))
+        nodes = np.unique(self.thresholds[:, None] + reach)
+        table = self(nodes)
+        x, above = np.interp(m, table, nodes), np.searchsorted(table, m).clip(1, len(nodes) - 1)
+        for _ in range(2):
+            x = (x - (self(x) - m) / self.derivatives(x)[0]).clip(nodes[above - 1], nodes[above])
         for end, sign in ((0, -1), (-1, 1)):
-            low[m == self._values[end]] = self.thresholds[end] + sign * 10 * self.width
-        return np.where((self._values[0] <= m) & (m <= self._values[-1]), low, np.nan)
+            x[m == self._values[end]] = self.thresholds[end] + sign * 10 * self.width
+        return np.where((self._values[0] <= m) & (m <= self._values[-1]), x, np.nan)
 
     def moments(self, means: Array, variances: Array) -> tuple[Array, Array]:
         """Return the moments from 1000 equally likely nodes, since Gauss-Hermite nodes would miss a sharp step."""

@@ -17,7 +17,7 @@ from infdim_bayes.io.plotting.scene import Scene
 from infdim_bayes.io.presentation import common_unit, with_unit
 from infdim_bayes.io.results.export import numbers_table
 from infdim_bayes.io.results.glossary import INTRODUCTIONS, MATERIALS, MEANINGS
-from infdim_bayes.materials.result import Materials
+from infdim_bayes.materials.result import Materials, printable
 
 MAX_ROWS = 50
 """The most rows of a table on the page: about one screen."""
@@ -172,7 +172,7 @@ def _table(frame: pd.DataFrame, max_rows: int) -> dict[str, Any]:
 
 def _materials_table(found: Materials) -> dict[str, Any]:
     """Return the table of the materials, without the intervals that no material has."""
-    table = found.table()
+    table = found.table().assign(name=list(map(printable, found.names)))
     head = {"name": "material", "presence": "probability that it is present"}
     for name, word in (("value", "value"), ("area", size_word(found))):
         ends = [f"{name}_{side}" for side in INTERVAL]

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from datetime import UTC, datetime
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,8 @@ from infdim_bayes.io.results.hdf5 import RESULT
 from infdim_bayes.io.results.identity import fingerprint_of, marks_of
 from infdim_bayes.io.results.paraview import write_fields
 from infdim_bayes.linalg.blocks import Block
-from infdim_bayes.materials.sources import materials_to_show, record_of_materials
+from infdim_bayes.materials.result import Materials, printable
+from infdim_bayes.materials.sources import awaits_refinement, materials_to_show, record_of_materials
 from infdim_bayes.runtime.collectives import on_root
 from infdim_bayes.runtime.files import flush_folder, locked, replacing
 from infdim_bayes.version import __version__
@@ -55,6 +57,9 @@ def save(
     An earlier result in the folder is replaced in one step, once the new one is complete. No other file is
     touched. All ranks call this together, and must see the same folder.
 
+    A Gaussian approximation with a `LevelSet` whose `materials` are not yet known is saved twice: at once without
+    them, and again with them.
+
     Args:
         folder: Where to write. It is made if need be.
         result: Any result, or a prior.
@@ -73,19 +78,37 @@ def save(
     if isinstance(result, StoredFields):
         on_root(comm, lambda: _keep_full_result(target))
     marks, is_current = (Record(), True) if result.prior is None else marks_of(result, result.prior)
-    materials = materials_to_show(result)  # first, since a result stores what this draws
+    marked = Record({}, marks.arrays, marks.vectors)
+    write = partial(_write, target, result, marked, is_current, title, dict(numbers or {}))
+    saved = "nothing was saved"
+    if awaits_refinement(result):  # a job that is ended in those chains must not lose its result
+        write({}, saved)
+        saved = "the result was saved without its materials"
+    write(materials_to_show(result), saved)
+
+
+def _write(
+    target: Path,
+    result: Result,
+    marks: Record,
+    is_current: bool,
+    title: str | None,
+    numbers: dict[str, Any],
+    materials: dict[str, Materials],
+    on_failure: str,
+) -> None:
+    """Write all files, and put them in the place of the earlier ones. An error's message starts with `on_failure`."""
+    comm = result.comm
     record, statistics = result.to_record(), result.subject.statistics_of_parameter()
-    record |= Record({}, marks.arrays, statistics | marks.vectors) | record_of_materials(
-        materials, statistics
-    )
+    record |= Record(vectors=statistics) | marks | record_of_materials(materials, statistics)
     parts, about = by_part(statistics), _about(result)
     about["materials"] = {part: asdict(found.description) for part, found in materials.items()}
     # A MAP point keeps its own prediction, which stays right even if the model has changed since.
     scene = scene_of(result, parts, materials, has_fit=is_current or map_of(result.subject) is not None)
-    summary = on_root(comm, lambda: _summary(about, scene, dict(numbers or {})))
+    summary = on_root(comm, lambda: _summary(about, scene, numbers))
     about |= {
         "heading": title and str(title),
-        "own_numbers": {name: summary[name] for name in map(str, numbers or ())},
+        "own_numbers": {name: summary[name] for name in map(str, numbers)},
     }
     # Ctrl-C may reach one rank alone, so leaving this block must not wait for the others.
     with ExitStack() as stack:
@@ -98,7 +121,7 @@ def save(
             on_root(comm, lambda: _complete(draft, scene, about, summary))
         except InputError as error:
             on_root(comm, stack.close)
-            raise InputError(f"nothing was saved in {target}: {error}") from None
+            raise InputError(f"{on_failure} in {target}: {error}") from None
         on_root(comm, lambda: _publish(draft, target, stack))
 
 
@@ -223,7 +246,8 @@ def _complete(draft: Path, scene: Scene, about: dict[str, Any], summary: dict[st
     if scene.table is not None:
         write_table(draft / "table.csv", scene.table)
     if scene.materials:
-        write_table(draft / "materials.csv", pd.DataFrame(_summary_of_materials(scene)["materials"]))
+        rows = [row | {"name": printable(row["name"])} for row in _summary_of_materials(scene)["materials"]]
+        write_table(draft / "materials.csv", pd.DataFrame(rows))
     if scene.fit is not None:
         write_table(draft / "fit.csv", scene.fit)
     write_report(draft, scene, about)
