@@ -28,7 +28,7 @@ def material_panels(scene: Scene) -> Iterator[Panel]:
     """Yield the panels of each part that has materials."""
     units = length_units(scene.result)
     for part, found in scene.materials.items():
-        names = [short(printable(name)) for name in found.names]
+        names = [short("material " * name.isdigit() + printable(name)) for name in found.names]
         doubt = "" if found.converged else "not reliable"
         for field in (field for field in scene.material_maps if field.name == part):
             yield from _place_panels(field, found, names, doubt, scene.sensors, units)
