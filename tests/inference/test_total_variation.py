@@ -10,11 +10,13 @@ from dolfinx import fem, mesh
 from helpers import whole
 from mpi4py import MPI
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.special import logsumexp, softmax
+from scipy.special import erfcx, logsumexp, softmax
 
 import infdim_bayes as ib
 from infdim_bayes import extend
 from infdim_bayes.inference.restart.checkpoint import Checkpointer
+from infdim_bayes.inference.sampling.penalized import tempering
+from infdim_bayes.inference.transport.weights import Weights
 
 PLACES = np.random.default_rng(0).uniform(0.02, 0.98, (60, 2))
 VALUES = 1.0 + (PLACES @ [1.0, 0.4] > 0.7) + np.random.default_rng(1).normal(0, 0.1, 60)
@@ -266,6 +268,37 @@ def test_transport_has_the_moments_and_the_evidence_of_quadrature(three, folder)
     for prior in (three.prior.base, ib.TotalVariation(three.prior.base, strength=2.1)):
         with pytest.raises(ib.InputError, match="strength"):
             ib.load(folder, replace(three.posterior, prior=prior))
+
+
+@pytest.mark.thorough
+def test_uneven_transported_draws_are_annealed_from_the_mode(three, monkeypatch):
+    monkeypatch.setattr(Weights, "faults", lambda _: ["uneven"])
+    draws = ib.transport(three.posterior, 1000, seed=0, searches=0)
+    assert draws.levels
+    three.assert_moments(draws)
+    three.assert_normalizer(draws)
+
+
+@pytest.mark.thorough
+def test_each_part_has_its_normaliser_annealed_once(three, monkeypatch):
+    row = ib.TotalVariation(ib.Gaussian(np.zeros(2), std=1.0), strength=1.0)
+    joint = ib.JointPrior({"m": ib.Positive(three.prior), "row": row, "offset": ib.Gaussian(0.0, std=1.0)})
+    total = tempering.PriorNormalizer.of(joint)
+    monkeypatch.delattr(tempering, "_annealed")
+    first, second = map(tempering.PriorNormalizer.of, (three.prior, row))
+    assert total.value == first.value + second.value
+    assert abs(second.value - np.log(erfcx(1.0))) < 4 * second.error < 0.3
+
+
+@pytest.mark.thorough
+def test_groups_of_ranks_give_the_same_numbers(comm):
+    found = []
+    for each in (MPI.COMM_SELF, ib.groups(comm.size, comm)):
+        posterior = image(each, strength=1.0, cells=2, weight=0.001)
+        particles = ib.smc(posterior, seed=0, particles=16, sweeps=1, searches=0)
+        draws = ib.transport(posterior, 64, seed=0, searches=0)
+        found.append([ib.find_map(posterior).cost, particles.log_normalizer, draws.log_normalizer])
+    assert_allclose(*found, rtol=1e-5)
 
 
 @pytest.mark.thorough

@@ -106,7 +106,7 @@ def gaussian_of(given: object, name: str) -> LowRankGaussian:
     if not isinstance(given, Prior):
         raise InputError(f"{name} must be a Gaussian approximation or a prior, not a {type(given).__name__}")
     given.require_gaussian(
-        f"it cannot be {name} here",
+        f"it cannot be passed as {name} here",
         "Pass a Gaussian, such as its base or the result of variational. predict also takes sample(prior, ...)",
     )
     return LowRankGaussian.of_prior(given)

@@ -3,6 +3,7 @@
 Uneven weights are tempered in the map's own noise, where the posterior is white noise times the weight. That costs
 the same however precise the data are, but it never leaves the part of the space that the map reaches. So where the
 map folds or is too narrow, or there are several, the particles are tempered in the parameter itself, as in `smc`.
+So they are under a total variation, whose many stiff directions need moves with gradients.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from infdim_bayes.inference.sampling.annealing import Annealing
 from infdim_bayes.inference.sampling.ensemble import Ensemble, Evaluator
 from infdim_bayes.inference.sampling.kernels.methods import HMC, PCN
 from infdim_bayes.inference.sampling.mixture import Mixture
+from infdim_bayes.inference.sampling.penalized.gaussian import with_penalty
 from infdim_bayes.inference.sampling.penalized.tempering import begin_annealing
 from infdim_bayes.inference.transport.draws import Run
 from infdim_bayes.inference.transport.mixture import OtherRoots, Tally, Transports
@@ -87,12 +89,21 @@ class Remedy:
     @staticmethod
     def in_parameter(run: Run, count: int) -> "Remedy":
         """Return the annealing from the prior, which is joined by the modes' Gaussians if there are several."""
-        maps, posterior = run.transports.maps, run.transports.posterior
-        initial = None
+        maps, initial = run.transports.maps, None
         if len(maps) > 1:
             initial = Mixture([each.gaussian for each in maps], run.transports.shares).with_prior()
-        particles = max(count // 4, MIN_PARTICLES)
-        annealing = begin_annealing(Evaluator(posterior), initial, particles, HMC, run.key.at(3))
+        return Remedy._from(initial, run, count)
+
+    @staticmethod
+    def from_mode(run: Run, count: int) -> "Remedy":
+        """Return the annealing from a single map's Gaussian, with the total variation's curvature added."""
+        (only,) = run.transports.maps
+        return Remedy._from(Mixture.of(with_penalty(only.gaussian)), run, count)
+
+    @staticmethod
+    def _from(initial: Mixture | None, run: Run, count: int) -> "Remedy":
+        evaluator, particles = Evaluator(run.transports.posterior), max(count // 4, MIN_PARTICLES)
+        annealing = begin_annealing(evaluator, initial, particles, HMC, run.key.at(3))
         return Remedy(annealing, count, is_in_noise=False)
 
     def finish(self, run: Run, report: Progress, after_step: Callable[[], None]) -> None:

@@ -111,8 +111,12 @@ class Work:
         run = self.run
         self.remedies = [each for each in self.remedies if each.count == weights.count]
         suits_noise = len(run.transports.maps) == 1 and not (weights.has_all_roots or weights.is_too_narrow)
-        if suits_noise and not (self.remedies or run.transports.posterior.penalty):
-            self.remedies.append(Remedy.in_noise(run, parameters, weights.tally))
+        if suits_noise and not self.remedies:
+            self.remedies.append(
+                Remedy.from_mode(run, weights.count)
+                if run.transports.posterior.penalty
+                else Remedy.in_noise(run, parameters, weights.tally)
+            )
         if self.remedies:
             self.remedies[-1].finish(run, report, after_step)
         if not self.remedies or self.remedies[-1].is_given_up:
@@ -157,13 +161,15 @@ def _annealed(transports: Transports, weights: Weights, remedy: Remedy, solves: 
     parameters, kept, misfits = remedy.kept()
     misfit = float(kept @ (misfits - transports.posterior.penalty(parameters)))
     constant = PriorNormalizer.of(transports.posterior.prior)
+    # The constant cancels in the gap if the annealing began with it. Otherwise the gap has its error too.
+    variance = error**2 + (-1 if annealing.prior_error else 1) * constant.error**2
     numbers = _numbers(transports, weights, constant, annealing.faults(), misfit, solves)
     numbers |= {
         "effective_size": _effective_size(parameters, kept),
         "log_normalizer": annealing.log_normalizer,
         "log_normalizer_error": error,
         "gap": max(weights.objective + constant.value + annealing.log_normalizer, 0.0),
-        "gap_error": weights.gap_error(float(np.hypot(error, constant.error))),
+        "gap_error": weights.gap_error(float(np.sqrt(max(variance, 0.0)))),
         "divergences": annealing.divergences,
     }
     return Sample(parameters, kept, annealing.levels, numbers, is_plain=False)

@@ -5,7 +5,10 @@ of exp(-w Phi). It comes from an annealing without data, which needs no solve of
 """
 
 from dataclasses import dataclass, field, replace
+from math import fsum
+from weakref import WeakKeyDictionary
 
+from infdim_bayes.core.distributions.composite_priors import JointPrior
 from infdim_bayes.core.distributions.low_rank import LowRankGaussian
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.inference.sampling.annealing import Annealing
@@ -34,11 +37,38 @@ class PriorNormalizer:
 
     @staticmethod
     def of(prior: Prior) -> "PriorNormalizer":
-        """Estimate it, always from the same random numbers, so that it cancels between results. Collective."""
-        if not prior.penalties:
-            return PriorNormalizer()
+        """Return that of a prior, which is the sum over its parts. Collective.
+
+        The parts' estimates share their random numbers, so their errors are added.
+        """
+        terms = [_normalizer_of_part(part) for part in _penalized_parts(prior)]
+        return PriorNormalizer(
+            fsum(each.value for each in terms),
+            fsum(each.error for each in terms),
+            [fault for each in terms for fault in each.faults],
+        )
+
+
+def _penalized_parts(prior: Prior) -> list[Prior]:
+    """Return each `TotalVariation` in a prior, without the transforms around it."""
+    if not prior.penalties:
+        return []
+    if isinstance(prior, JointPrior):
+        return [each for part in prior.parts.values() for each in _penalized_parts(part)]
+    return _penalized_parts(prior.untransformed()) if prior.transform else [prior]
+
+
+_KNOWN: WeakKeyDictionary[Prior, PriorNormalizer] = WeakKeyDictionary()
+
+
+def _normalizer_of_part(prior: Prior) -> PriorNormalizer:
+    """Estimate it once for each `TotalVariation`, from fixed random numbers, so that it cancels between results."""
+    if prior not in _KNOWN:
         annealing = _annealed(prior, PARTICLES, Stream.PRIOR_NORMALIZER.key())
-        return PriorNormalizer(annealing.log_normalizer, annealing.error, _of_prior(annealing.faults()))
+        _KNOWN[prior] = PriorNormalizer(
+            annealing.log_normalizer, annealing.error, _of_prior(annealing.faults())
+        )
+    return _KNOWN[prior]
 
 
 def _annealed(prior: Prior, count: int, key: Key) -> Annealing:
