@@ -22,7 +22,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 option = parser.add_argument
 option("--data", type=Path, help="a Fresnel file of either series, such as FoamDielExtTM.exp")
 option("--output", type=Path, default="results", help="the folder for the results")
-option("--polarization", "--polarisation", help="TM, if the file's name does not say so")
+option("--polarization", "--polarisation", help="overrides the file's name and header; by default TM")
 option("--reach", type=float, default=0.1, help="of the target from the axis, along x and y, in metres")
 option("--highest", type=float, default=12, help="leave out higher frequencies, in GHz")
 option("--cell", type=float, default=0.002, help="the size of the permittivity's cells, in metres")
@@ -50,10 +50,13 @@ def stop(reason: str) -> None:
     sys.exit(f"{args.data}: {reason}" if world.rank == 0 else 0)
 
 
+polarization = "TM"
 if args.data:
-    data = ib.read_fresnel(args.data, polarization=args.polarization)
+    data = ib.read_fresnel(args.data, polarization=args.polarization, default="TM")
     if data.polarization == "TE":
         stop("the file is TE, and the model is that of TM waves")
+    if data.is_polarization_assumed:
+        polarization = "TM, assumed: neither the file's name nor its header states it"
     frequencies, antennas, values = data.frequencies, (data.sources, data.receivers), data.values
 else:
     frequencies, turns = np.array([2e9, 4e9, 6e9, 8e9]), np.arange(48) * np.pi / 24
@@ -114,7 +117,7 @@ def relative_residual(point: Any, rows: np.ndarray, limit: float) -> float:
     residual = values.copy()
     residual[rows] -= model.only(rows)(point)
     if (miss := np.median((level(residual) / level(values))[rows])) > limit:
-        stop(f"the best dielectric misses {miss:.0%} of the field; is the target metal, or beyond --reach?")
+        stop(f"the best dielectric misses {miss:.0%} of the field; is it metal, beyond --reach, or TE?")
     return miss
 
 
@@ -164,7 +167,13 @@ for row, other in zip(found.summary()["materials"][1:], others[1:], strict=True)
 materials.sort(key=lambda each: each["permittivity"])
 
 numbers = {"materials": materials, "relative_residual": miss, "frequencies": frequencies.tolist()}
+numbers["polarization"] = polarization
 ib.save(args.output, result, title="Permittivity of the target", numbers=numbers)
 ib.plot(found, args.output / "probabilities.png")
 if world.rank == 0:
-    print(*materials, f"relative residual {miss:.2f}; the draws: {found.diagnosis}", sep="\n")
+    print(
+        f"polarization {polarization}",
+        *materials,
+        f"relative residual {miss:.2f}; the draws: {found.diagnosis}",
+        sep="\n",
+    )

@@ -98,6 +98,25 @@ def test_the_polarization_must_be_known(written):
         ib.read_fresnel(written(invented()[0], "data.exp"))
 
 
+@pytest.mark.parametrize(
+    ("name", "header", "stated"),
+    [
+        (name, HEADER, None)
+        for name in ("target", "TEST_1", "measureMENT", "PLATE", "site_3", "tête", "TM_or_TE")
+    ]
+    + [(name, "", "TE") for name in ("rectTE_8f", "FoamDielExtTE", "foamdielintte", "DIELTE_8F", "case3-te")]
+    + [
+        ("TEST_uTM_shaped", "", "TM"),
+        ("data", "DATE: 2001\nPolarization: TE\n", "TE"),
+        ("data", "# From twodielTM_8f.exp\n", "TM"),
+        ("data", "INSTITUTE\nPolarization (TM or TE)\n", None),
+    ],
+)
+def test_the_polarization_is_in_the_name_or_the_header_or_is_assumed(written, name, header, stated):
+    data = ib.read_fresnel(written(header + invented()[0], f"{name}.exp"), default="TM")
+    assert (data.polarization, data.is_polarization_assumed) == (stated or "TM", not stated)
+
+
 def test_the_measured_cylinder_has_the_known_residuals(public_data):
     data = ib.read_fresnel(public_data / "fresnel" / "dielTM_dec8f.txt")
     places, residuals = (data.sources.places, data.receivers.places), []

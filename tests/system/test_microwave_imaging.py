@@ -21,16 +21,16 @@ def assert_materials(folder, permittivities, areas):
 @pytest.mark.thorough
 def test_two_cylinders_of_one_plastic_are_one_material(tmp_path):
     target = [Cylinder(0.02 + 0.01j, 0.012, 2.5), Cylinder(-0.02 + 0j, 0.015, 2.5)]
-    path = write_fresnel(tmp_path / "twoTM.exp", target, [3, 6], series=2, sources=8, noise=0.03)
+    path = write_fresnel(tmp_path / "TEST_1.txt", target, [3, 6], series=2, sources=8, noise=0.03)
     python(DEMO, "--data", path, "--output", tmp_path / "results", *COARSE)
     assert_materials(tmp_path / "results", [2.5], [np.pi * (0.012**2 + 0.015**2)])
+    assert summary(tmp_path / "results")["polarization"].startswith("TM, assumed")
 
 
 @pytest.mark.parametrize(
     ("demo", "name", "permittivity", "polarization", "message"),
     [
-        (DEMO, "metal.exp", 1 + 1e3j, "TM", "is the target metal"),
-        pytest.param(DEMO, "unnamed.exp", 3, "TE", "not show the polarization", marks=pytest.mark.thorough),
+        (DEMO, "metal.exp", 1 + 1e3j, "TM", "is it metal"),
         pytest.param(DEMO, "dielTE.exp", 3, "TE", "file is TE", marks=pytest.mark.thorough),
         pytest.param(
             "demos/scattering.py", "dielTM.exp", 3, "TM", "second series", marks=pytest.mark.thorough

@@ -4,7 +4,7 @@ The first series is that of Belkebir and Saillard (2001), and the second that of
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +21,10 @@ COLUMNS = ("source", "receiver", "frequency", "Re total", "Im total", "Re incide
 SOURCE_COUNTS = (36, 18, 8)
 NEAREST_ANGLE = np.radians(59.5)
 """No receiver is within 60 degrees of its source."""
+IN_CAPITALS = r"(?<![A-Z])T[ME](?![A-Z])"
+"""A polarization in a name or a header: as in dielTE_8f, and not in TEST or PLATE."""
+IN_ANY_CASE = r"(?i)(?:(?<![^\W\d_])|(?<=diel|rect|lext|lint))t[me](?![a-z])"
+"""One in a name whose case was changed: a word of its own, or the end of one of the institute's names."""
 
 
 class Layout(NamedTuple):
@@ -51,6 +55,7 @@ class ScatteringData:
         values: A complex array of the shape (frequencies, sources, receivers), with NaN where nothing was measured.
         polarization: "TM" or "TE".
         series: That of the Institut Fresnel: 1 or 2.
+        is_polarization_assumed: Whether the polarization is only the `default` of `read_fresnel`.
     """
 
     frequencies: Array
@@ -59,9 +64,12 @@ class ScatteringData:
     values: Complex
     polarization: str
     series: int = 1
+    is_polarization_assumed: bool = False
 
 
-def read_fresnel(path: FilePath, *, polarization: str | None = None) -> ScatteringData:
+def read_fresnel(
+    path: FilePath, *, polarization: str | None = None, default: str | None = None
+) -> ScatteringData:
     """Read and calibrate a file of the Institut Fresnel's first or second series. It does not communicate.
 
     The series, and whether it has 8, 18 or 36 sources, follow from the numbers of the receivers of each source.
@@ -70,7 +78,8 @@ def read_fresnel(path: FilePath, *, polarization: str | None = None) -> Scatteri
 
     Args:
         path: The file, with or without its text header, of up to 64 MiB.
-        polarization: "TM" or "TE". By default, the one in the file's name.
+        polarization: "TM" or "TE". By default, the one in the file's name, or else in its header.
+        default: The polarization of a file that states none. Without it, such a file is refused.
 
     Returns:
         The scattered fields, with the antennas and the frequencies that `Scattering` and `MediumScattering` take.
@@ -79,11 +88,11 @@ def read_fresnel(path: FilePath, *, polarization: str | None = None) -> Scatteri
         InputError: Naming the line, if the file is damaged or truncated; or if the polarization is not known.
     """
     with reading(path, MAX_BYTES) as file:
-        named = set(re.findall("T[ME]", file.stem))
-        polarization = str(polarization or (named.pop() if len(named) == 1 else "")).upper()
+        table, lines = _table(text := read_text(file))
+        stated = polarization or _stated_polarization(file.name, text.split("\n")[: lines[0] - 1])
+        polarization = str(stated or default).upper()
         if polarization not in ("TM", "TE"):
             raise InputError("its name does not show the polarization; pass that, as 'TM' or 'TE'")
-        table, lines = _table(read_text(file))
         gigahertz, frequency_indices = np.unique(table[:, 2], return_inverse=True)
         if gigahertz[0] <= 0 or gigahertz[-1] > 100 or len(gigahertz) > 1000:
             raise InputError("the frequencies must be in GHz, between 0 and 100, and at most 1000 in number")
@@ -96,7 +105,16 @@ def read_fresnel(path: FilePath, *, polarization: str | None = None) -> Scatteri
                 f"line {repeated[0]} repeats the source, receiver and frequency of an earlier one"
             )
         fields[:, *places] = (table[:, [3, 5]] - 1j * table[:, [4, 6]]).T  # the file has exp(+i omega t)
-        return _calibrated(1e9 * gigahertz, fields[0], fields[1], polarization, layout)
+        data = _calibrated(1e9 * gigahertz, fields[0], fields[1], polarization, layout)
+        return replace(data, is_polarization_assumed=not stated)
+
+
+def _stated_polarization(name: str, header: list[str]) -> str | None:
+    """Return the one that the name states, or else the header. A text that has both states neither."""
+    for pattern, text in ((IN_CAPITALS, name), (IN_ANY_CASE, name), (IN_CAPITALS, " ".join(header))):
+        if len(found := {word.upper() for word in re.findall(pattern, text)}) == 1:
+            return str(found.pop())
+    return None
 
 
 def _table(text: str) -> tuple[Array, np.ndarray]:
