@@ -78,16 +78,27 @@ if __name__ == "__main__":
     comm = ib.groups(world.size)  # the mesh is small, so each rank has all of it
 
     tank = ib.read_ktc_mesh(args.mesh, comm) if args.mesh else ib.circular_tank(comm)
-    data, reference = map(ib.read_ktc, (args.data, args.reference)) if args.data else simulate()
-    best = ib.find_map(posterior(tank, data, reference), rtol=RTOL)
+    data, reference = (
+        (ib.read_ktc(args.data), ib.read_ktc(args.reference, reference=True)) if args.data else simulate()
+    )
+    try:
+        best = ib.find_map(posterior(tank, data, reference), rtol=RTOL)
+    except ib.ConvergenceError as error:  # the summary then says that it has not converged
+        best = error.result
     classes = classes_of(best)
     if world.rank == 0:
         args.output.mkdir(parents=True, exist_ok=True)
         np.save(args.output / "classes.npy", classes)
 
-    result = ib.laplace(best.posterior, start=best, rtol=RTOL)
-    materials, readings = result.materials(draws=args.draws), np.isfinite(data.voltages - reference.voltages)
-    ib.save(args.output, result, title="Objects in the tank", numbers={"readings": int(readings.sum())})
+    result, materials = best, best.materials()
+    ib.plot(materials, args.output / "probabilities.png")  # in case the job is ended before the next
+    numbers = {"readings": int(np.isfinite(data.voltages - reference.voltages).sum())}
+    try:
+        gaussian = ib.laplace(best.posterior, start=best, rtol=RTOL, stop_after=100)
+        result, materials = gaussian, gaussian.materials(draws=args.draws)
+    except ib.SolveError as error:
+        numbers["warning"] = f"these are the materials of the MAP point, with no uncertainty, since {error}"
     ib.plot(materials, args.output / "probabilities.png")
+    ib.save(args.output, result, title="Objects in the tank", numbers=numbers)
     if world.rank == 0:
-        print(result, materials, sep="\n")
+        print(result, materials, numbers.get("warning", ""), sep="\n")

@@ -72,44 +72,43 @@ std, weight = 0.2 * level(values), 40 * bands / is_measured.sum()  # until there
 
 def posterior(prior: ib.extend.Prior, rows: np.ndarray = is_measured, doubt: float = 1.0) -> ib.Posterior:
     """The calibration is unknown too. The errors of the gains are partly the same at all frequencies."""
+    gains = (0.08 * doubt) ** 2 * np.kron(1 + np.eye(bands), np.eye(2))
     parts = {
         "permittivity": prior,
-        "gain": ib.Gaussian(
-            np.zeros((bands, 2)), (0.08 * doubt) ** 2 * np.kron(1 + np.eye(bands), np.eye(2))
-        ),
+        "gain": ib.Gaussian(np.zeros((bands, 2)), gains),
         "loss": ib.Gaussian(0.0, std=0.05 * doubt),
         "axis": ib.Gaussian(np.zeros(2), std=0.002),
     }
     return ib.Posterior(parts, model.only(rows), ib.ComplexNoise(values[rows], std=std[rows]), weight=weight)
 
 
+def search(problem: ib.Posterior, start: Any, steps: int, rtol: float = 1e-6) -> ib.MapResult:
+    """Each search only prepares the next, so one that stalls gives its last iterate."""
+    try:
+        return ib.find_map(problem, start=start, rtol=rtol, stop_after=steps)
+    except ib.ConvergenceError as error:
+        return error.result
+
+
 def smooth_image(added: range, start: Any = None) -> dict:
     """Add the frequencies in turn, so that no phase is ever off by half a cycle."""
     prior = ib.Positive(ib.MaternPrior(space, std=0.8, length=0.04, mean=np.log(0.2)), lower=0.8)
     for highest in added:
-        problem = posterior(prior, is_measured & (band <= highest))
-        start = ib.find_map(problem, start=start, stop_after=3 if start else 6)
+        start = search(posterior(prior, is_measured & (band <= highest)), start, 3 if start else 6)
     return start.point
 
 
 def with_materials(count: int, image: dict) -> tuple[ib.MapResult, float]:
     """Fit air and so many materials, from the image's clusters. The misfit is that of the pure materials."""
     logs = np.log(image["permittivity"].x.array.clip(1))
-    guesses = np.exp(kmeans(logs, np.linspace(0, np.quantile(logs, 0.99), count + 1))[0][1:])
+    guesses = np.exp(kmeans(logs, np.linspace(0, np.quantile(logs, 0.99) or logs.max(), count + 1))[0][1:])
     unknown = {f"material {n + 1}": ib.Gaussian(each, std=(each - 1) / 2) for n, each in enumerate(guesses)}
     prior = ib.LevelSet(ib.MaternPrior(space, std=1, length=0.05), {"air": 1.0} | unknown)
-    fit = ib.find_map(posterior(prior), start=image, rtol=0.01, stop_after=15)
-    around = space.tabulate_dof_coordinates()[:, :2] + args.cell / 3 * (
-        np.indices((3, 3)).T.reshape(9, 1, 2) - 1
-    )
-    pure = fit.materials().values[0, fit.materials().most_probable(around, outside="nearest")].mean(axis=0)
-    return fit, np.nansum(np.abs((values - model(fit.point | {"permittivity": pure})) / std) ** 2)
-
-
-def has_needless_material(fit: ib.MapResult) -> bool:
-    """Whether one is nearly empty, or within a tenth of another's permittivity."""
-    areas, permittivities = fit.materials().areas[0, 1:], np.sort(fit.materials().values[0])
-    return areas.min() < 0.01 * areas.sum() or any(permittivities[1:] < 1.1 * permittivities[:-1])
+    found = (fit := search(posterior(prior), image, 15, rtol=0.01)).materials()
+    offsets = args.cell / 3 * (np.indices((3, 3)).T.reshape(9, 1, 2) - 1)
+    around = found.most_probable(space.tabulate_dof_coordinates()[:, :2] + offsets, outside="nearest")
+    pure = fit.point | {"permittivity": found.values[0, around].mean(axis=0)}
+    return fit, np.nansum(np.abs((values - model(pure)) / std) ** 2)
 
 
 def relative_residual(point: Any, rows: np.ndarray, limit: float) -> float:
@@ -121,11 +120,30 @@ def relative_residual(point: Any, rows: np.ndarray, limit: float) -> float:
     return miss
 
 
-# The long waves show where the target is. The short ones are then solved in a box around it alone.
-space, long = (
-    fields(args.reach * np.array([[-1, -1], [1, 1]]), 2 * args.cell),
-    max(sum(frequencies <= 4e9), 1),
-)
+def report(result: ib.Result, found: ib.Materials, rival: ib.Materials, intervals: str) -> None:
+    """Write the materials, with intervals that are widened by their distance from the rival's."""
+    own, other = found.table()[1:], rival.table()[1:]
+    table = own[["name"]].copy()
+    for name, key in (("permittivity", "value"), ("area", "area")):
+        below, above = (
+            np.hypot(own[key + end] - own[key], other[key] - own[key]) for end in ("_lower", "_upper")
+        )
+        table[name], table[f"{name}_interval"] = (
+            own[key],
+            np.c_[(own[key] - below).clip(0), own[key] + above].tolist(),
+        )
+    materials = table.sort_values("permittivity").to_dict("records")
+    remarks = {"intervals": intervals, "polarization": polarization, "relative_residual": miss}
+    if world.rank == 0:
+        print(*materials, *(f"{name}: {each}" for name, each in remarks.items()), sep="\n", flush=True)
+    numbers = {"materials": materials, **remarks, "frequencies": frequencies.tolist()}
+    ib.save(args.output, result, title="Permittivity of the target", numbers=numbers)
+    ib.plot(found, args.output / "probabilities.png")
+
+
+# 1. The long waves show where the target is. The short ones are then solved in a box around it alone.
+long = max(sum(frequencies <= 4e9), 1)
+space = fields(args.reach * np.array([[-1, -1], [1, 1]]), 2 * args.cell)
 model = ib.MediumScattering(space, frequencies, *antennas, densest=4)
 image = smooth_image(range(long))
 relative_residual(image["permittivity"], is_measured & (band < long), limit=0.5)
@@ -136,44 +154,24 @@ model = ib.MediumScattering(space, frequencies, *antennas)
 image["permittivity"] = ib.transfer(image["permittivity"], space)
 image = smooth_image(range(min(long, bands - 1), bands), image)
 
-# The errors are not white: the residual fills only part of its spectrum, and that part is the weight of the data.
+# 2. The errors are not white: the residual fills only part of its spectrum, and that part is the weight of the data.
 # Errors that a fit absorbs leave no residual, so no frequency counts as more than 50 readings of 5 %.
 residual = values - model(image)
 power = np.abs(np.fft.fftn(np.nan_to_num(residual / level(residual)))) ** 2
 weight = min(power.mean() ** 2 / np.mean(power**2), 50 * bands / is_measured.sum())
 std = np.maximum(level(residual), 0.05 * level(values))
 
-# A further material must explain a fifth of the misfit.
-count, (best, misfit) = 1, with_materials(1, image)
-while count < 4 and (trial := with_materials(count + 1, image))[1] < 0.8 * misfit:
-    count, (best, misfit) = count + 1, trial
-while count > 1 and has_needless_material(best):
-    count, (best, misfit) = count - 1, with_materials(count - 1, best.point)
+# 3. The sharp materials are written at once, so that nothing that follows can lose them.
+best = ib.choose_materials(with_materials, image)
 miss = relative_residual(best.point, is_measured, limit=0.4)
-result = ib.laplace(best.posterior, start=best, rtol=0.01, tolerance=0.05)
-found = result.materials(draws=args.draws)
+report(best, best.materials(), best.materials(), "none yet: these are the materials of the best fit")
 
-# The form of the calibration is a guess too, so the intervals also allow for the answer with the nominal one.
-nominal = posterior(best.posterior.prior.parts["permittivity"], doubt=0.01)
-others = ib.find_map(nominal, start=result.map, stop_after=5).materials().summary()["materials"]
-materials = []
-for row, other in zip(found.summary()["materials"][1:], others[1:], strict=True):
-    materials.append({"name": row["name"]})
-    for name, key in (("permittivity", "value"), ("area", "area")):
-        widths = np.hypot(
-            np.array([row[f"{key}_lower"], row[f"{key}_upper"]]) - row[key], other[key] - row[key]
-        )
-        materials[-1] |= {name: row[key], f"{name}_interval": (row[key] + widths * [-1, 1]).tolist()}
-materials.sort(key=lambda each: each["permittivity"])
-
-numbers = {"materials": materials, "relative_residual": miss, "frequencies": frequencies.tolist()}
-numbers["polarization"] = polarization
-ib.save(args.output, result, title="Permittivity of the target", numbers=numbers)
-ib.plot(found, args.output / "probabilities.png")
-if world.rank == 0:
-    print(
-        f"polarization {polarization}",
-        *materials,
-        f"relative residual {miss:.2f}; the draws: {found.diagnosis}",
-        sep="\n",
-    )
+# 4. The form of the calibration is a guess too, so the intervals also allow for the answer with the nominal one.
+try:
+    result = ib.laplace(best.posterior, start=best, rtol=0.01, tolerance=0.05, stop_after=150)
+    found = result.materials(draws=args.draws)
+    nominal = search(posterior(best.posterior.prior.parts["permittivity"], doubt=0.01), result.map, 5)
+except ib.SolveError as error:
+    report(best, best.materials(), best.materials(), f"none, since {error}")
+else:
+    report(result, found, nominal.materials(), f"95 %; the draws: {found.diagnosis}")

@@ -69,6 +69,7 @@ from infdim_bayes.io.results.export import export, tabulate
 from infdim_bayes.io.results.load import load
 from infdim_bayes.io.results.save import save
 from infdim_bayes.materials.result import Materials
+from infdim_bayes.materials.selection import choose_materials
 from infdim_bayes.physics.impedance.difference import difference_imaging
 from infdim_bayes.physics.impedance.ktc import ElectrodeData, read_ktc, read_ktc_mesh
 from infdim_bayes.physics.impedance.model import ElectrodeModel
@@ -170,6 +171,7 @@ __all__ = [
     "assess",
     "check_derivatives",
     "check_fit",
+    "choose_materials",
     "choose_weight",
     "circular_tank",
     "compare",

@@ -38,6 +38,12 @@ def saved(comm, path, variables, **options):
         {"Injref": CURRENTS, "Mpat": PATTERNS.astype(np.int16), "Uelref": VOLTAGES.ravel(), "note": "water"},
         DATA | {"Uel": VOLTAGES.astype(np.float32), "Mpat": scipy.sparse.csc_array(PATTERNS)},
         DATA | {"Uel": VOLTAGES.T},
+        {
+            "Inj": CURRENTS.astype(np.int8),
+            "Mpat": PATTERNS.astype(bool),
+            "Uelref": VOLTAGES.reshape(1, 1, -1),
+        },
+        DATA | {"Injref": 2 * CURRENTS, "Uelref": np.ones(6)},
     ],
 )
 def test_measurements_are_read_in_any_layout(tmp_path, variables):
@@ -46,6 +52,24 @@ def test_measurements_are_read_in_any_layout(tmp_path, variables):
         ib.read_ktc(tmp_path / "data.mat"), (CURRENTS, PATTERNS, VOLTAGES), strict=True
     ):
         assert_array_equal(found, expected)
+
+
+def test_a_file_with_both_sets_gives_the_one_that_is_asked_for(tmp_path):
+    scipy.io.savemat(tmp_path / "all.mat", DATA | {"Injref": 2 * CURRENTS, "Uelref": np.ones(6)}, format="4")
+    assert_array_equal(ib.read_ktc(tmp_path / "all.mat", reference=True).currents, 2 * CURRENTS)
+
+
+@pytest.mark.parametrize(
+    "lost", [np.s_[0, 0], np.s_[:, 0], np.s_[0]], ids=["entry", "injection", "electrode"]
+)
+@pytest.mark.parametrize("first", [1, np.nan])
+def test_nan_among_the_currents_leaves_out_the_injections_that_need_them(tmp_path, lost, first):
+    currents = CURRENTS.copy()
+    currents[lost] = np.nan
+    scipy.io.savemat(tmp_path / "data.mat", DATA | {"Inj": currents, "Uel": VOLTAGES * [[first], [1]]})
+    data = ib.read_ktc(tmp_path / "data.mat")
+    assert_array_equal(data.currents, CURRENTS * [0, 1])
+    assert_array_equal(data.voltages, VOLTAGES * [[np.nan], [1]])
 
 
 @pytest.mark.parametrize(
@@ -58,7 +82,8 @@ def test_measurements_are_read_in_any_layout(tmp_path, variables):
         (DATA | {"Uel": np.full(6, 1j)}, "complex"),
         (DATA | {"Uel": "words"}, "Uel"),
         (DATA | {"Inj": CURRENTS.T}, "a row for each electrode"),
-        (DATA | {"Inj": CURRENTS * np.nan}, "Inj must be finite"),
+        (DATA | {"Inj": CURRENTS * np.nan}, "no voltage"),
+        (DATA | {"Inj": CURRENTS + np.inf}, "Inj must be finite"),
         (DATA | {"Inj": scipy.sparse.csc_array((10**6, 100))}, "too large"),
     ],
 )
@@ -124,15 +149,6 @@ def test_the_levels_have_the_challenges_numbers_of_readings(public_data):
     water = ib.read_ktc(public_data / "ktc2023" / "ref.mat")
     counts = [np.isfinite(at_level(level, *water)).sum() for level in range(1, 8)]
     assert counts == [2356, 1624, 1404, 1200, 1012, 630, 513]
-
-
-@pytest.mark.thorough
-def test_the_demo_finds_its_own_objects(tmp_path):
-    python("demos/impedance_tomography.py", "--draws", 64, "--output", tmp_path)
-    x, y = np.moveaxis(GRID, -1, 0)
-    truth = (abs(x + 0.04) < 0.015) * (abs(y - 0.01) < 0.045) + 2 * (np.hypot(x - 0.04, y + 0.03) < 0.025)
-    assert score(truth, np.load(tmp_path / "classes.npy")) > 0.88
-    assert (tmp_path / "probabilities.png").exists()
 
 
 @pytest.mark.mpirun

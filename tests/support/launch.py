@@ -35,6 +35,14 @@ def python(*arguments, ranks=1, **options):
     return run(*(["mpirun", "-n", ranks] if ranks > 1 else []), sys.executable, *arguments, **options)
 
 
+def patched(statements, script, *arguments, **options):
+    """Run a script after some statements, which may replace names of `ib`."""
+    program = (
+        f"import runpy, infdim_bayes as ib\n{statements}\nrunpy.run_path({script!r}, run_name='__main__')"
+    )
+    return python("-c", program, *arguments, **options)
+
+
 def code(markdown):
     """Return the Python blocks of a page as one program, in which `transport` makes few draws and no search."""
     program = "\n".join(re.findall(r"^```python\n(.*?)^```", markdown, re.DOTALL | re.MULTILINE))

@@ -7,10 +7,23 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import rasterio
-from launch import ROOT, python, run, summary
+from cylinders import Cylinder, write_fresnel
+from launch import ROOT, patched, python, run, summary
 from processes import wait_until, working_in
+from tank_targets import GRID, score
+
+FAILURES = """
+find_map = ib.find_map
+def stall(*given, **options):
+    raise ib.ConvergenceError("it stalls", find_map(*given, **options))
+def fail(*given, **options):
+    raise ib.SolveError("it fails")
+ib.find_map, ib.LaplaceApproximation.materials = stall, fail
+"""
+SOUND_OR_FAILING = pytest.mark.parametrize("faults", ["", FAILURES], ids=["sound", "failing"])
 
 
 @pytest.mark.mpirun
@@ -88,6 +101,33 @@ def test_the_seismic_demo_improves_on_its_start(tmp_path):
     assert numbers["misfit_reduction"] > 0.5
     assert numbers["vs_error_reduction"] > 0.1
     assert numbers["std_of_log_vs_by_depth"][0] < numbers["std_of_log_vs_by_depth"][-1]
+
+
+@pytest.mark.thorough
+@SOUND_OR_FAILING
+def test_the_tank_demo_finds_its_own_objects(tmp_path, faults):
+    patched(faults, "demos/impedance_tomography.py", "--draws", 64, "--output", tmp_path)
+    x, y = np.moveaxis(GRID, -1, 0)
+    truth = (abs(x + 0.04) < 0.015) * (abs(y - 0.01) < 0.045) + 2 * (np.hypot(x - 0.04, y + 0.03) < 0.025)
+    assert score(truth, np.load(tmp_path / "classes.npy")) > 0.88
+    assert (tmp_path / "probabilities.png").exists()
+    assert ("it fails" in summary(tmp_path).get("warning", "")) == bool(faults)
+
+
+@pytest.mark.thorough
+@SOUND_OR_FAILING
+def test_the_microwave_demo_takes_one_frequency_in_a_file_of_any_name(tmp_path, faults):
+    path = write_fresnel(
+        tmp_path / "TEST_1.txt", [Cylinder(0.01j, 0.015, 3)], [4], series=2, sources=18, noise=0.05
+    )
+    small = ["--cell", 0.004, "--reach", 0.06, "--draws", 64]
+    patched(faults, "demos/microwave_imaging.py", "--data", path, "--output", tmp_path, *small)
+    (material,) = (numbers := summary(tmp_path))["materials"]
+    assert (material["permittivity"], material["area"]) == pytest.approx((3, np.pi * 0.015**2), rel=0.15)
+    assert numbers["polarization"].startswith("TM, assumed")
+    assert (tmp_path / "probabilities.png").exists()
+    low, high = material["permittivity_interval"]
+    assert "it fails" in numbers["intervals"] if faults else 2 < low < 3 < high < 4
 
 
 def test_the_design_beats_other_layouts(tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cylinders import Cylinder, write_fresnel
-from launch import python, summary
+from launch import patched, python, summary
 
 DEMO, COARSE = "demos/microwave_imaging.py", ["--cell", 0.004, "--reach", 0.06, "--draws", 64]
 
@@ -19,12 +19,15 @@ def assert_materials(folder, permittivities, areas):
 
 
 @pytest.mark.thorough
-def test_two_cylinders_of_one_plastic_are_one_material(tmp_path):
+def test_two_cylinders_of_one_plastic_are_one_material_even_if_a_second_is_let_in(tmp_path):
     target = [Cylinder(0.02 + 0.01j, 0.012, 2.5), Cylinder(-0.02 + 0j, 0.015, 2.5)]
-    path = write_fresnel(tmp_path / "TEST_1.txt", target, [3, 6], series=2, sources=8, noise=0.03)
-    python(DEMO, "--data", path, "--output", tmp_path / "results", *COARSE)
+    path = write_fresnel(tmp_path / "twoTM.exp", target, [3, 6], series=2, sources=8, noise=0.03)
+    eager = """
+choose = ib.choose_materials
+ib.choose_materials = lambda fit, start: choose(lambda n, at: (fit(n, at)[0], 0.5**n), start, most=2)
+"""
+    patched(eager, DEMO, "--data", path, "--output", tmp_path / "results", *COARSE)
     assert_materials(tmp_path / "results", [2.5], [np.pi * (0.012**2 + 0.015**2)])
-    assert summary(tmp_path / "results")["polarization"].startswith("TM, assumed")
 
 
 @pytest.mark.parametrize(

@@ -115,10 +115,10 @@ def _voltages(name: str, given: ElectrodeData | ArrayLike, model: ElectrodeModel
 
 
 def _multiples(name: str, kind: str, given: Array, own: Array, voltages: Array) -> Array:
-    """Return the factor by which each given column exceeds the model's own, or 1 where its voltages are all NaN."""
+    """Return the factor by which each given column exceeds the model's own, or 1 where either is not used."""
     if given.shape != own.shape:
         raise InputError(f"the model has {len(own)} electrodes, but {name} {len(given)}")
-    is_used = np.isfinite(voltages).any(axis=0)
+    is_used = np.isfinite(voltages).any(axis=0) & own.any(axis=0)
     with np.errstate(invalid="ignore"):
         factors = np.sum(given * own, axis=0) / np.sum(own**2, axis=0)
         fits = np.abs(given - factors * own).max(axis=0) < IMBALANCE * np.abs(given).max(axis=0)

@@ -15,6 +15,7 @@ from infdim_bayes.extend import Array
 from infdim_bayes.fem.domain import Domain
 from infdim_bayes.io.files import FilePath, parsing, reading
 from infdim_bayes.io.meshes.to_dolfinx import MeshArrays
+from infdim_bayes.physics.impedance.model import IMBALANCE
 from infdim_bayes.physics.impedance.tank import tank_arrays, tank_from_root
 from infdim_bayes.runtime.checks import finite_array, real_array
 
@@ -36,12 +37,15 @@ class ElectrodeData(NamedTuple):
     voltages: Array
 
 
-def read_ktc(path: FilePath) -> ElectrodeData:
+def read_ktc(path: FilePath, *, reference: bool = False) -> ElectrodeData:
     """Read measurements of KTC2023: of a target, or the reference of water alone. It does not communicate.
 
     Args:
         path: A MATLAB file of up to 64 MiB, with `Inj`, `Mpat` and `Uel`; or with `Injref`, `Mpat` and `Uelref`.
-            The voltages are a list, injection by injection, or a table.
+            The voltages are a list, injection by injection, or a table. NaN marks what was not measured. An injection
+            or a pattern with NaN is left out too, unless that is on electrodes which are NaN throughout and which it
+            does not need for a sum of zero.
+        reference: Whether a file that has both sets gives the second.
 
     Returns:
         The currents and the voltages, in the file's units.
@@ -50,8 +54,12 @@ def read_ktc(path: FilePath) -> ElectrodeData:
         InputError: If the file is damaged, lacks one of these, or their sizes do not fit.
     """
     with _opened(path) as file:
-        suffix = "ref" if "Uelref" in file.sizes and "Uel" not in file.sizes else ""
-        names = f"Inj{suffix}", "Mpat", f"Uel{suffix}"
+        suffixes = ("ref", "") if reference or "Uel" not in file.sizes else ("", "ref")
+        inj, uel = (
+            next((each + end for end in suffixes if each + end in file.sizes), each)
+            for each in ("Inj", "Uel")
+        )
+        names = inj, "Mpat", uel
         given = file.load(*names)
         currents, patterns, voltages = (real_array(name, given[name]) for name in names)
         if currents.ndim != 2 or patterns.ndim != 2 or len(currents) != len(patterns):
@@ -67,13 +75,23 @@ def read_ktc(path: FilePath) -> ElectrodeData:
                 f"{names[2]} has the shape {voltages.shape}, but {shape[0]} injections of {shape[1]} readings make "
                 f"{shape[0] * shape[1]} numbers. Keep a NaN for each that was not measured"
             )
-        if np.isinf(voltages).any() or np.isnan(voltages).all():
-            raise InputError(f"{names[2]} has {'an infinite' if np.isinf(voltages).any() else 'no'} voltage")
         voltages = voltages.reshape(shape)
-        is_read = ~np.isnan(voltages)
-        currents[np.isnan(currents) & ~is_read.any(axis=1)] = 0.0
-        patterns[np.isnan(patterns) & ~is_read.any(axis=0)] = 0.0
-        return ElectrodeData(finite_array(names[0], currents), finite_array("Mpat", patterns), voltages)
+        voltages[_clear_unknown(currents)] = voltages[:, _clear_unknown(patterns)] = np.nan
+        if np.isinf(voltages).any():
+            raise InputError(f"{uel} has an infinite voltage")
+        if np.isnan(voltages).all():
+            raise InputError(f"there is no voltage for which {inj}, Mpat and {uel} are all numbers")
+        return ElectrodeData(finite_array(inj, currents), finite_array("Mpat", patterns), voltages)
+
+
+def _clear_unknown(columns: Array) -> np.ndarray:
+    """Put zeros for NaN, and in the whole of each column that it leaves unknown. Return which those are."""
+    is_missing = np.isnan(columns)
+    columns[is_missing] = 0.0
+    is_whole = np.abs(columns.sum(axis=0)) < IMBALANCE * np.abs(columns).max(axis=0, initial=0)
+    is_unknown = is_missing[~is_missing.all(axis=1)].any(axis=0) | (is_missing.any(axis=0) & ~is_whole)
+    columns[:, is_unknown] = 0.0
+    return is_unknown
 
 
 def read_ktc_mesh(path: FilePath, comm: MPI.Comm = MPI.COMM_WORLD) -> Domain:
