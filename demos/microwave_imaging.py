@@ -116,7 +116,8 @@ def relative_residual(point: Any, rows: np.ndarray, limit: float) -> float:
     residual = values.copy()
     residual[rows] -= model.only(rows)(point)
     if (miss := np.median((level(residual) / level(values))[rows])) > limit:
-        stop(f"the best dielectric misses {miss:.0%} of the field; is it metal, beyond --reach, or TE?")
+        causes = "is it metal or beyond --reach, or is the file TE or without low frequencies?"
+        stop(f"the best dielectric misses {miss:.0%} of the field; {causes}")
     return miss
 
 

@@ -1,5 +1,6 @@
 """The complete electrode model against closed forms, and difference imaging on a faulty instrument."""
 
+import copy
 from dataclasses import replace
 
 import numpy as np
@@ -204,6 +205,16 @@ def test_units_and_amplitudes_change_nothing(imaging):
     )
     unchanged = ib.difference_imaging(prior, model, reference, reference)
     assert misfit(unchanged, {"conductivity": 0.0, "background": 0.0}) < 1e-8
+
+
+def test_an_injection_that_the_reference_lacks_is_left_out(comm, imaging):
+    prior, model, data, reference = imaging
+    reference[0], state = np.nan, {"conductivity": lump, "background": 0.05}
+    lacking = copy.copy(model)
+    lacking.currents = CURRENTS * (np.arange(24) > 0)
+    found = ib.difference_imaging(prior, lacking, ib.ElectrodeData(CURRENTS, PATTERNS, data), reference)
+    expected = misfit(ib.difference_imaging(prior, model, data, reference), state)
+    assert misfit(found, state) == pytest.approx(expected, 1e-4)
 
 
 def test_measurements_that_are_not_the_models_are_refused(imaging):
