@@ -36,7 +36,7 @@ class Halo:
         """Return the ghost rows of a table."""
         ghosts = np.empty((self.size, table.shape[1]), table.dtype)
         self._exchange(
-            {rank: np.ascontiguousarray(table[rows]) for rank, rows in self._shared.items()},
+            {rank: _rows_of(table, rows) for rank, rows in self._shared.items()},
             {rank: ghosts[span] for rank, span in self._owners.items()},
         )
         return ghosts
@@ -49,4 +49,9 @@ class Halo:
         }
         self._exchange({rank: ghosts[span] for rank, span in self._owners.items()}, terms)
         for rank, rows in self._shared.items():
-            table[rows] += terms[rank]
+            table[rows] = _rows_of(table, rows) + terms[rank]
+
+
+def _rows_of(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return these rows, in C order. `take` is the faster way, but copies all of a table in another order."""
+    return table.take(rows, axis=0) if table.flags.c_contiguous else np.ascontiguousarray(table[rows])
