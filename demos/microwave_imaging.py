@@ -26,7 +26,7 @@ option("--polarization", "--polarisation", help="overrides the file's name and h
 option("--reach", type=float, default=0.1, help="of the target from the axis, along x and y, in metres")
 option("--highest", type=float, default=12, help="leave out higher frequencies, in GHz")
 option("--cell", type=float, default=0.002, help="the size of the permittivity's cells, in metres")
-option("--draws", type=int, default=400, help="of the posterior, from which the intervals come")
+option("--draws", type=int, default=1000, help="of the posterior, from which the intervals come")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 comm = ib.groups(world.size)  # each rank takes whole frequencies
 
