@@ -1,4 +1,4 @@
-"""The accuracy that an algorithm asks of the multigrid solves inside it. Direct solves are exact, unless it says so."""
+"""The accuracy that an algorithm asks of the solves inside it. Direct solves are exact, unless it says so."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,3 +46,24 @@ def solve_tolerance(
         yield inner
     finally:
         _current.set(outer)
+
+
+_is_precision_full = ContextVar("full_precision", default=False)
+
+
+def is_precision_full() -> bool:
+    """Return whether this is within a `full_precision` block."""
+    return _is_precision_full.get()
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    """Let models that choose their own precision work in double, with derivatives that are exact to rounding.
+
+    A linearisation keeps the precision in which it was made.
+    """
+    token = _is_precision_full.set(True)
+    try:
+        yield
+    finally:
+        _is_precision_full.reset(token)
