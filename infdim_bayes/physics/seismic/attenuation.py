@@ -5,7 +5,7 @@ the error that each frequency leaves in the traces.
 """
 
 import numpy as np
-from scipy.optimize import minimize, nnls
+from scipy.optimize import least_squares, nnls
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array
@@ -38,31 +38,36 @@ class _Fit:
         self._harm = left * (1 + phases**2 / 4) / np.maximum(left.sum(axis=1), FAINTEST**2)[:, None]
         self._scales = np.sqrt(self._harm.max(axis=0))
 
-    def __call__(self, rates: Array) -> tuple[Array, float]:
-        """Return the relaxed modulus followed by the weights, and the largest error of a trace."""
+    def __call__(self, rates: Array) -> tuple[Array, Array]:
+        """Return the relaxed modulus followed by the weights, and the modulus's relative error at each frequency."""
         terms = 1j * self._seen / (np.append(0, rates) + 1j * self._seen) / self._target[:, None]
         rows = self._scales[:, None] * terms
         moduli = nnls(np.vstack([rows.real, rows.imag]), np.append(self._scales, 0 * self._scales))[0]
-        return moduli, float(np.sqrt((self._harm @ np.abs(terms @ moduli - 1) ** 2).max()))
+        return moduli, terms @ moduli - 1
+
+    def residuals(self, rates: Array) -> Array:
+        """Return what the least squares leave."""
+        return (self._scales * self(rates)[1]).view(float)
+
+    def error(self, rates: Array) -> float:
+        """Return the largest relative L2 error of a trace."""
+        return float(np.sqrt((self._harm @ np.abs(self(rates)[1]) ** 2).max()))
 
 
-def _rates(fits: list[_Fit], centre: float) -> Array:
-    """Return the fewest rates, in geometric progression near this centre, that serve all these fits."""
-
-    def spaced(logs: Array, count: int) -> Array:
-        return centre * np.exp(logs[0] + logs[1] * (np.arange(count) - (count - 1) / 2))
-
+def _rates(fits: list[_Fit], lowest: float, highest: float) -> Array:
+    """Return the fewest rates that serve all these fits, for a band between these angular frequencies."""
+    bounds = np.log([lowest / 30, 10 * highest])
     for count in range(1, MAX_MECHANISMS + 1):
-        best = minimize(
-            lambda logs, count: np.log(max(fit(spaced(logs, count))[1] for fit in fits) + 1e-12),
-            [0.0, 1.5],
-            args=(count,),
-            method="Nelder-Mead",
-            bounds=[(-4, 2), (0.3, 3)],
-            options={"initial_simplex": [[0, 1.5], [-0.5, 1.5], [0, 2]], "xatol": 0.05, "fatol": 0.02},
+        best = least_squares(
+            lambda logs: np.concatenate([fit.residuals(np.exp(logs)) for fit in fits]) / TOLERANCE,
+            np.log(np.geomspace(lowest / 2, 2 * highest, 2 * count + 1)[1::2]),
+            bounds=bounds,
+            ftol=1e-3,
+            max_nfev=30,
         )
-        if best.fun <= np.log(TOLERANCE):
-            return spaced(best.x, count)
+        rates = np.sort(np.exp(best.x))
+        if max(fit.error(rates) for fit in fits) <= TOLERANCE:
+            return rates
     raise InputError(
         f"{MAX_MECHANISMS} relaxation mechanisms cannot keep Q constant over the wavelets' band; narrow the band"
     )
@@ -109,7 +114,7 @@ def relaxation(
     def fit(loss: float) -> _Fit:
         return _Fit(1 / loss, omega, seen, shares, reference_frequency, duration)
 
-    rates = _rates([fit(part / lowest_q) for part in (1, 1 / 3, 1 / 10)], np.exp(shares @ np.log(omega)))
+    rates = _rates([fit(part / lowest_q) for part in (1, 1 / 3, 1 / 10)], omega[0], omega[-1])
     losses = np.linspace(0, 1, 49) ** 2 / lowest_q
     table = np.array([np.eye(len(rates) + 1)[0], *(fit(loss)(rates)[0] for loss in losses[1:])])
     asked, weights = 1 / np.asarray(q, float), np.empty((*np.shape(q), len(rates)))

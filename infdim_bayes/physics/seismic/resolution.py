@@ -8,8 +8,10 @@ from numpy.typing import ArrayLike
 
 from infdim_bayes.extend import Array
 
-RATIOS = np.array([0.0, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 10.0, 20.0, 50.0, 200.0])
+RATIOS = np.array([0, 1.5, 1.8, 2, 2.5, 3, 4, 5, 6, 8, 12, 20, 50, 200])
 """The values of vp / vs at which the longest cell is tabulated."""
+SURFACE_SPEED = 0.92
+"""The speed of a Rayleigh wave over that of S waves, for vp / vs = 1.73."""
 RESERVE = 0.2
 """The fraction of the tolerance that is left for the absorbing layer and the fit of Q."""
 
@@ -30,7 +32,7 @@ def binned(frequencies: Array, energy: Array, duration: float, per_octave: int) 
 
 
 @cache
-def _plane_waves(degree: int) -> tuple[Array, Array, Array]:
+def _plane_waves(degree: int) -> tuple[Array, ...]:
     """Return phases across a cell of a uniform line, and the relative errors of a wave's speed and of its shape."""
     basis = legendre.Legendre.basis(degree)
     nodes = np.concatenate([[-1], basis.deriv().roots().real, [1]])
@@ -45,9 +47,21 @@ def _plane_waves(degree: int) -> tuple[Array, Array, Array]:
     singular = np.linalg.svd(np.sqrt(masses)[:, None] * slopes @ periodic, compute_uv=False)[:, ::-1]
     speed = np.abs(singular[np.arange(len(phases)), branches.astype(int)] / phases - 1)
     places = np.linspace(-1, 1, 101)
-    values = np.exp(0.5j * np.outer(phases, nodes)) @ (legendre.legvander(places, degree) @ to_series).T
-    shape = np.abs(values - np.exp(0.5j * np.outer(phases, places))).max(axis=1)
-    return phases, np.maximum.accumulate(speed), np.maximum.accumulate(shape)
+    series, wave = to_series @ np.exp(0.5j * np.outer(nodes, phases)), np.exp(0.5j * np.outer(phases, places))
+    value = np.abs(legendre.legval(places, series) - wave).max(axis=1)
+    slope = np.abs(legendre.legval(places, legendre.legder(series)) / (0.5j * phases[:, None]) - wave).max(
+        axis=1
+    )
+    return phases, *np.maximum.accumulate([speed + np.finfo(float).eps, value, slope], axis=1)
+
+
+def travel_time(duration: float, offsets: Array, slowest: float) -> float:
+    """Return the time over which errors of speed add up, as a root mean square over the traces.
+
+    That is the time of the slowest direct wave, for these distances from sources to receivers. It is at least half
+    the record, which stands for echoes that arrive throughout it, from all directions.
+    """
+    return max(duration / 2, float(np.sqrt(np.mean(np.minimum(offsets / slowest, duration) ** 2))))
 
 
 class Resolution:
@@ -56,28 +70,48 @@ class Resolution:
     Args:
         frequencies: Those of the spectrum, in cycles per unit of time.
         energy: The energy of the traces' wavelet at each.
-        duration: The longest time for which a recorded wave travels.
+        duration: The time for which the recorded waves travel, from `travel_time`.
+        dim: The number of dimensions.
+        has_surface: Whether a free surface or a sea floor guides waves.
     """
 
-    def __init__(self, frequencies: Array, energy: Array, duration: float) -> None:
-        self._omega, self._shares = binned(frequencies, energy, duration, 16)
-        self._duration = duration
-        self._tables: dict[tuple[int, float], Array] = {}
+    def __init__(
+        self, frequencies: Array, energy: Array, duration: float, dim: int = 3, has_surface: bool = True
+    ) -> None:
+        self._omega, shares = binned(frequencies, energy, duration, 16)
+        # Spreading favours low frequencies in a plane, and high ones along a surface.
+        shares = shares * self._omega ** (dim - 3 + has_surface)
+        self._shares, self._duration = shares / shares.sum(), duration
+        self._dim, self._has_surface = dim, has_surface
+        self._tables: dict[tuple[int, float, bool], Array] = {}
 
-    def error(self, degree: int, crossing: ArrayLike, ratio: ArrayLike) -> Array:
-        """Return the predicted error, for the time in which the slowest wave crosses a cell, and for vp / vs."""
+    def error(self, degree: int, crossing: ArrayLike, ratio: ArrayLike, has_dipole: bool = False) -> Array:
+        """Return the predicted error, for the time that an S wave takes to cross a cell, and as in `longest_cell`."""
+        ratio = np.asarray(ratio)[..., None]
         phases, *errors = _plane_waves(degree)
-        asked = np.log(np.asarray(crossing)[..., None] * self._omega)
-        below = np.minimum(asked - np.log(phases[0]), 0)
-        speed, shape = (
-            np.exp(np.interp(asked, np.log(phases), np.log(each + 1e-300)) + order * below)
-            for each, order in zip(errors, (2 * degree, degree + 1), strict=True)
+        slowing = SURFACE_SPEED if self._has_surface else 1
+        asked = np.log(np.asarray(crossing)[..., None] * self._omega / (slowing * phases[0]))
+        speed, value, slope = (
+            np.exp(np.interp(asked, np.log(phases / phases[0]), np.log(each)) + order * np.minimum(asked, 0))
+            for each, order in zip(errors, (2 * degree, degree + 1, degree), strict=True)
         )
-        stiffening = np.maximum(1, np.asarray(ratio)[..., None] ** 2 / 8)
-        squares = (0.5 * stiffening * speed * self._omega * self._duration) ** 2 + shape**2
+        # In the plane waves of a square grid, these bound the factors over the line's error: of Rayleigh waves, and
+        # of the oblique S waves that a nearly incompressible cell stiffens.
+        stiffening = np.maximum(1.5 if self._has_surface else 1, 1.5 * (ratio - 1.2) * (4.5 / degree) ** 0.7)
+        squares = (stiffening * speed * self._omega * self._duration) ** 2 + value**2
+        if has_dipole:
+            # An explosion's error radiates as S waves, which are stronger than its P waves by a power of vp / vs.
+            squares += (np.maximum(0.85, 0.28 * ratio ** (self._dim / 2 + 1)) * slope) ** 2
         return np.sqrt(np.minimum(squares, 2) @ self._shares)
 
-    def longest_cell(self, degree: int, speed: ArrayLike, ratio: ArrayLike, tolerance: float = 0.01) -> Array:
+    def longest_cell(
+        self,
+        degree: int,
+        speed: ArrayLike,
+        ratio: ArrayLike,
+        tolerance: float = 0.01,
+        has_dipole: ArrayLike = False,
+    ) -> Array:
         """Return the longest cells for which the traces' error stays under the tolerance.
 
         Args:
@@ -85,13 +119,23 @@ class Resolution:
             speed: Each cell's slowest vs, or vp in water.
             ratio: Its largest vp / vs, or 0 in water.
             tolerance: The relative L2 error of the traces.
+            has_dipole: Whether it holds a source or a receiver that acts on the gradient of the unknown: a moment
+                tensor, or a force or a geophone in water.
         """
-        if (degree, tolerance) not in self._tables:
+        plain, dipole = (
+            np.interp(np.asarray(ratio), RATIOS, self._crossings(degree, tolerance, each))
+            for each in (False, True)
+        )
+        return np.asarray(speed) * np.where(has_dipole, dipole, plain)
+
+    def _crossings(self, degree: int, tolerance: float, has_dipole: bool) -> Array:
+        """Return the longest time for crossing a cell at each of the `RATIOS`, by bisection."""
+        if (key := (degree, tolerance, has_dipole)) not in self._tables:
             short = np.full(len(RATIOS), 1e-4 / self._omega[-1])
             long = np.full(len(RATIOS), np.pi * degree / self._omega[0])
             for _ in range(16):
                 middle = np.sqrt(short * long)
-                passes = self.error(degree, middle, RATIOS) <= (1 - RESERVE) * tolerance
+                passes = self.error(degree, middle, RATIOS, has_dipole) <= (1 - RESERVE) * tolerance
                 short, long = np.where(passes, middle, short), np.where(passes, long, middle)
-            self._tables[degree, tolerance] = short
-        return np.asarray(speed) * np.interp(np.asarray(ratio), RATIOS, self._tables[degree, tolerance])
+            self._tables[key] = short
+        return self._tables[key]
