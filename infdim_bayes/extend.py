@@ -7,6 +7,7 @@ from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.distributions.transforms import Transform
 from infdim_bayes.core.likelihoods.base import FactoredPSD, Likelihood, Misfit
 from infdim_bayes.core.models.base import Costs, DataOperator, Forward, Linearization, Model, Pullback
+from infdim_bayes.core.models.jacobian_rows import JacobianRows, RowBlock, RowCosts
 from infdim_bayes.core.models.transformed import ModelWithSpace, compose
 from infdim_bayes.core.sensors import DataLabels
 from infdim_bayes.fem.field_space import FieldSpace
@@ -35,6 +36,7 @@ __all__ = [
     "FieldSpace",
     "Forward",
     "Groups",
+    "JacobianRows",
     "Key",
     "Likelihood",
     "Linearization",
@@ -46,6 +48,8 @@ __all__ = [
     "Pullback",
     "Record",
     "Result",
+    "RowBlock",
+    "RowCosts",
     "Samples",
     "Space",
     "StandardizedPosterior",

@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from infdim_bayes.core.distributions.base import ParameterLike
 from infdim_bayes.core.distributions.prior import Prior
+from infdim_bayes.core.models.jacobian_rows import JacobianRows
 from infdim_bayes.core.sensors import Sensors
 from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block, Space
@@ -146,6 +147,7 @@ class Forward(ABC):
         has_hessian: True if the Hessian of `Linearization.pull_back` is exact: because that is overridden, or because
             the map is linear. Otherwise the second derivatives come from differences of the adjoint.
         may_jump: True if f may be discontinuous. `laplace` then compares its derivatives with its values.
+        is_rounded: True if f is solved in single precision, at least outside `full_precision`.
         is_complex: True if the data are the real and imaginary parts of complex ones, by turns. `size` counts both.
         workers: How many parameters `at_each` solves at once.
     """
@@ -159,6 +161,7 @@ class Forward(ABC):
     costs: Costs = Costs()
     has_hessian = False
     may_jump = False
+    is_rounded = False
     is_complex = False
     workers = 1
 
@@ -210,7 +213,7 @@ class WrappedForward(Forward):
         self.inner, self.space, self.comm, self.groups = inner, inner.space, inner.comm, inner.groups
         self.size, self.parts, self.sensors = inner.size, inner.parts, inner.sensors
         self.costs, self.has_hessian, self.may_jump = inner.costs, inner.has_hessian, inner.may_jump
-        self.is_complex, self.workers = inner.is_complex, inner.workers
+        self.is_complex, self.workers, self.is_rounded = inner.is_complex, inner.workers, inner.is_rounded
 
 
 class Linearization(ABC):
@@ -253,6 +256,14 @@ class Linearization(ABC):
 
     def prepare_jacobian(self) -> None:  # noqa: B027
         """Take note that every row of J is about to be asked for."""
+
+    def jacobian_rows(self) -> Sequence[JacobianRows]:
+        """Offer the rows of J, if together they cost far less than an adjoint solve each. This computes nothing.
+
+        Returns:
+            The same offers on every rank, for data that do not overlap. By default there are none.
+        """
+        return ()
 
     def close(self) -> None:  # noqa: B027
         """Release what the derivatives need. Only `value` stays valid, and a second call does nothing."""

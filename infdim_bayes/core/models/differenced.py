@@ -1,6 +1,6 @@
 """Second derivatives for a model that has only a tangent and an adjoint, by central differences of the adjoint."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +15,7 @@ from infdim_bayes.core.models.base import (
     Solved,
     WrappedForward,
 )
+from infdim_bayes.core.models.jacobian_rows import JacobianRows
 from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
@@ -66,6 +67,9 @@ class _Point(Linearization):
 
     def prepare_jacobian(self) -> None:
         self.inner.prepare_jacobian()
+
+    def jacobian_rows(self) -> Sequence[JacobianRows]:
+        return self.inner.jacobian_rows()
 
     def close(self) -> None:
         self.inner.close()

@@ -1,6 +1,6 @@
 """A model whose work is shared out over groups of ranks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from infdim_bayes.core.models.base import (
     Solved,
     WrappedForward,
 )
+from infdim_bayes.core.models.jacobian_rows import JacobianRows
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import collective_errors
@@ -83,6 +84,9 @@ class _Point(Linearization):
     def prepare_jacobian(self) -> None:
         with self.groups.independently():
             self.inner.prepare_jacobian()
+
+    def jacobian_rows(self) -> Sequence[JacobianRows]:
+        return self.inner.jacobian_rows()
 
     def close(self) -> None:
         self.inner.close()

@@ -1,6 +1,6 @@
 """Several models of one parameter as one, with their data one after the other."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import reduce
@@ -11,6 +11,7 @@ import numpy as np
 from infdim_bayes.core.distributions.base import ParameterLike
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.models.base import DataOperator, Forward, Linearization, Model, Pullback, Solved
+from infdim_bayes.core.models.jacobian_rows import JacobianRows, WrappedRows
 from infdim_bayes.core.sensors import SensorTable
 from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.linalg.blocks import Block, Space
@@ -95,31 +96,35 @@ class Stack(Model):
 
 
 class _Stacked(Forward):
-    def __init__(self, maps: list[Forward]) -> None:
-        self._maps, self.space = maps, maps[0].space
+    """The maps in turn. Those whose places are among the `dealt` are solved by one group alone."""
+
+    def __init__(self, maps: list[Forward], dealt: Collection[int] = ()) -> None:
+        self._maps, self.dealt, self.space = maps, dealt, maps[0].space
         self.size, self.comm = sum(each.size for each in maps), widest(each.comm for each in maps)
         self.parts = frozenset().union(*(each.parts for each in maps))
         self.sensors = [group for each in maps for group in SensorTable(each.sensors, each.size).groups]
         self.costs = reduce(add, (each.costs for each in maps))
         self.has_hessian = all(each.has_hessian for each in maps)
         self.may_jump = any(each.may_jump for each in maps)
+        self.is_rounded = any(each.is_rounded for each in maps)
         self.is_complex = all(each.is_complex for each in maps)
         self.groups = common(each.groups for each in maps)
         self.workers = max(each.workers for each in maps)
 
     def portion(self, groups: Groups) -> Forward | None:
-        """Divide each model's sources if all have enough, which is the more even, and otherwise the models."""
-        portions = [mine for each in self._maps if (mine := each.portion(groups))]
-        if len(portions) == len(self._maps):
-            return _Stacked(portions)
-        if len(self._maps) < groups.count:
-            return None
-        return _Stacked(
-            [
-                each if i % groups.count == groups.index else _ZeroPlaceholder(each)
-                for i, each in enumerate(self._maps)
-            ]
-        )
+        """Divide the sources of the models that have enough, if those do most of the work. Deal out the others."""
+        portions = [each.portion(groups) for each in self._maps]
+        costs = np.array([each.costs.gauss_newton_product for each in self._maps])
+        dealt = [index for index, mine in enumerate(portions) if mine is None]
+        if dealt and 2 * costs[dealt].sum() >= costs.sum():
+            if len(self._maps) < groups.count:
+                return None
+            dealt = list(range(len(self._maps)))
+        maps = [mine or each for mine, each in zip(portions, self._maps, strict=True)]
+        for turn, index in enumerate(dealt):
+            whole = self._maps[index]
+            maps[index] = whole if turn % groups.count == groups.index else _ZeroPlaceholder(whole)
+        return _Stacked(maps, dealt)
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
         with ExitStack() as opened:
@@ -130,7 +135,7 @@ class _Stacked(Forward):
                 for index, each in enumerate(self._maps)
             ]
             opened.pop_all()
-        return _StackedPoint(points, self.space)
+        return _StackedPoint(points, self)
 
     def at_each(self, parameters: Block, *, derivatives: bool = False) -> Iterator[Solved]:
         if self.workers == 1:
@@ -140,7 +145,7 @@ class _Stacked(Forward):
         for solved in zip(*members, strict=True):
             points = [each for each in solved if not isinstance(each, SolveError)]
             if len(points) == len(solved):
-                yield _StackedPoint(points, self.space)
+                yield _StackedPoint(points, self)
                 continue
             for point in points:
                 point.close()
@@ -173,8 +178,8 @@ class _ZeroPlaceholder(Forward, Linearization, Pullback):
 
 
 class _StackedPoint(Linearization):
-    def __init__(self, points: list[Linearization], space: Space) -> None:
-        self.points, self._space = points, space
+    def __init__(self, points: list[Linearization], stacked: _Stacked) -> None:
+        self.points, self._space, self._dealt = points, stacked.space, stacked.dealt
         self.value = np.concatenate([point.value for point in points])
 
     def split(self, data: Array) -> list[Array]:
@@ -197,6 +202,15 @@ class _StackedPoint(Linearization):
     def prepare_jacobian(self) -> None:
         for point in self.points:
             point.prepare_jacobian()
+
+    def jacobian_rows(self) -> Sequence[JacobianRows]:
+        offsets = np.cumsum([0, *(len(point.value) for point in self.points)])
+        return [
+            WrappedRows(each, int(offsets[index]))
+            for index, point in enumerate(self.points)
+            if index not in self._dealt
+            for each in point.jacobian_rows()
+        ]
 
     def close(self) -> None:
         for point in self.points:

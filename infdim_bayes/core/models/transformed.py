@@ -22,6 +22,7 @@ from infdim_bayes.core.models.base import (
 )
 from infdim_bayes.core.models.differenced import with_hessian
 from infdim_bayes.core.models.grouped import shared_out
+from infdim_bayes.core.models.jacobian_rows import JacobianRows, WrappedRows
 from infdim_bayes.core.sensors import Sensors
 from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.linalg.blocks import Block, Space
@@ -194,6 +195,9 @@ class _ComposedPoint(Linearization):
 
     def prepare_jacobian(self) -> None:
         self.inner.prepare_jacobian()
+
+    def jacobian_rows(self) -> Sequence[JacobianRows]:
+        return [WrappedRows(each, pull=self.pull) for each in self.inner.jacobian_rows()]
 
     def close(self) -> None:
         self.inner.close()
