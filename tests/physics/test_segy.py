@@ -49,6 +49,26 @@ def test_headers_give_the_survey(comm, written, order, kind, unit):
     )
 
 
+@pytest.mark.parametrize(("polarity", "sign"), [(0, 1), (1, -1), (2, 1)])
+def test_hydrophones_are_the_component_after_the_axes(written, polarity, sign):
+    data = ib.read_segy(written(packed(last={29: 11}, binary={3257: polarity}), "nodes.sgy"))
+    assert list(data.receivers.components) == [1, 0, 2]
+    assert_array_equal(data.values, VALUES[[0, 2, 3]] * [[sign], [1], [sign]])
+    streamer = ib.read_segy(written(packed({29: 1}, {85: 70}), "streamer.sgy"), component="pressure")
+    assert set(streamer.receivers.components) == {3}
+
+
+def test_a_hydrophone_is_written_with_the_code_11(tmp_path):
+    def write(component):
+        points = ib.Points([[10, -5]], sources=0, components=component)
+        ib.write_segy(tmp_path / "a.sgy", ib.Traces(VALUES[:1], np.arange(3) / 100, np.zeros((1, 2)), points))
+
+    write(2)
+    assert struct.unpack_from(">h", (tmp_path / "a.sgy").read_bytes(), 3600 + 28) == (11,)
+    with pytest.raises(ib.InputError, match="component 3, but the last is 2"):
+        write(3)
+
+
 def test_a_component_may_be_given_and_y_makes_it_3d(written):
     data = ib.read_segy(written(packed({29: 1}, {85: 70}), "shots.sgy"), component="z")
     assert_allclose(data.receivers.points[-1], [300, 7, 28])
@@ -67,7 +87,7 @@ def test_a_component_may_be_given_and_y_makes_it_3d(written):
         (packed({117: 2000}), "another sample interval"),
         (packed(last={109: 0}), "trace 4 starts at another time"),
         (packed({29: 1}), "pass component="),
-        (packed({29: 11}), "not an in-line"),
+        (packed({29: 15}), "not an in-line"),
         (packed({89: 2}), "arc"),
         (packed(dict.fromkeys([41, 45, 49, 73, 81], 0)), "no coordinates"),
     ],
@@ -184,7 +204,7 @@ def test_written_headers_are_those_of_revision_1(tmp_path):
 def test_what_is_written_is_read(tmp_path_factory, dim, origin, interval, delay):
     places = origin + np.random.default_rng(0).uniform(0, 99, (6, dim))
     path = tmp_path_factory.mktemp("segy") / "a.sgy"
-    points = ib.Points(places[2:], sources=[0, 0, 1, 1], components=[0, dim - 1, 1, 0])
+    points = ib.Points(places[2:], sources=[0, 0, 1, 1], components=[0, dim - 1, 1, dim])
     ib.write_segy(
         path, ib.Traces(VALUES, times := 1e-3 * delay + 1e-6 * interval * np.arange(3), places[:2], points)
     )

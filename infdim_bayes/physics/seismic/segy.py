@@ -14,8 +14,8 @@ from infdim_bayes.physics.seismic.segy_format import Indices, SegyFile
 from infdim_bayes.runtime.checks import finite_array
 
 MAX_BYTES = 2**32
-COMPONENT_CODES = {"x": 14, "y": 13, "z": 12}
-"""The trace identification codes of the in-line, the cross-line and the vertical component."""
+COMPONENT_CODES = {"x": 14, "y": 13, "z": 12, "pressure": 11}
+"""The trace identification codes of the in-line, the cross-line and the vertical component, and of a hydrophone."""
 UNUSED_CODES = [*range(2, 11), *range(18, 23)]
 """The trace identification codes of dead, dummy and auxiliary traces."""
 METRES_PER_UNIT = {0: 1.0, 1: 1.0, 2: 0.3048}
@@ -37,7 +37,8 @@ class Traces:
         values: The samples, with a row for each of the `receivers`.
         times: The times of the samples, in seconds.
         sources: The place of each source, in metres.
-        receivers: The place, the component and the index in `sources` of each trace.
+        receivers: The place, the component and the index in `sources` of each trace. The component after the last
+            axis is the pressure.
         dropped: How many traces of the file were left out: dead and auxiliary ones, and cross-line ones in a plane.
     """
 
@@ -51,7 +52,7 @@ class Traces:
 def read_segy(
     path: FilePath,
     *,
-    component: Literal["x", "y", "z"] | None = None,
+    component: Literal["x", "y", "z", "pressure"] | None = None,
     endian: Literal["big", "little"] | None = None,
 ) -> Traces:
     """Read shot records from SEG-Y of revision 0, 1 or 2, in metres and seconds, with z up. It does not communicate.
@@ -60,7 +61,7 @@ def read_segy(
 
     Args:
         path: The file, of up to 4 GiB.
-        component: That of the traces whose headers name none.
+        component: That of the traces whose headers name none. It is "pressure" for hydrophones.
         endian: The byte order that the file must have. By default, the one that it has.
 
     Returns:
@@ -70,7 +71,7 @@ def read_segy(
         InputError: If the file is damaged, or its headers leave the places, times or components open.
     """
     if component not in (None, *COMPONENT_CODES) or endian not in (None, "big", "little"):
-        raise InputError("component must be 'x', 'y' or 'z', and endian 'big' or 'little'")
+        raise InputError("component must be 'x', 'y', 'z' or 'pressure', and endian 'big' or 'little'")
     with reading(path, MAX_BYTES) as file, parsing("SEG-Y"):
         return _traces(SegyFile(file, endian), component)
 
@@ -184,13 +185,13 @@ def _times(segy: SegyFile, live: Indices) -> Array:
 
 
 def _values(segy: SegyFile, live: Indices, codes: Array) -> Array:
-    """Return the samples times their transduction constants, with upward motion positive."""
+    """Return the samples times their transduction constants, with upward motion and rising pressure positive."""
     values = segy.samples(live)
     mantissas, exponents = segy.field(live, 205, "i4", since=1), segy.field(live, 209, "i2", since=1)
     with np.errstate(over="ignore", invalid="ignore"):
         values *= np.where(mantissas, mantissas * 10**exponents, 1)[:, None]
     if segy.binary(3257, "h") == 1:  # the impulse signal polarity
-        values[codes == COMPONENT_CODES["z"]] *= -1
+        values[np.isin(codes, [COMPONENT_CODES["z"], COMPONENT_CODES["pressure"]])] *= -1
     _refuse(live, ~np.isfinite(values).all(axis=1), "has samples that are not finite")
     return values
 
@@ -203,14 +204,14 @@ def _traces(segy: SegyFile, component: str | None) -> Traces:
     records = _header(segy, live, 9, segy.extended(live, 17, "i8"))
     places, times = _places(segy, live, records), _times(segy, live)
     codes = np.where(np.isin(codes[live], (0, 1)), COMPONENT_CODES.get(component or "", 0), codes[live])
-    _refuse(live, codes == 0, "does not name its component; pass component='x', 'y' or 'z'")
+    _refuse(live, codes == 0, "does not name its component; pass component='x', 'y', 'z' or 'pressure'")
     _refuse(
         live,
         ~np.isin(codes, list(COMPONENT_CODES.values())),
-        "is not an in-line, cross-line or vertical component",
+        "is not an in-line, cross-line or vertical component, nor a pressure",
     )
     axes = [0, 1, 2] if np.ptp(places[..., 1]) else [0, 2]
-    components = codes[:, None] == np.array(list(COMPONENT_CODES.values()))[axes]
+    components = codes[:, None] == np.array(list(COMPONENT_CODES.values()))[[*axes, 3]]
     if not (kept := components.any(axis=1)).any():
         raise InputError("all y are the same, but it has only cross-line traces")
     keys = np.column_stack([records, places[0]])[kept]
@@ -257,7 +258,11 @@ def write_segy(path: FilePath, traces: Traces) -> None:
             "SEG-Y takes times that start at whole milliseconds and go by whole microseconds, to 32767"
         )
     places = np.array([finite_array("sources", traces.sources)[points.sources], points.points])
-    names = "xyz" if places.shape[2] == 3 else "xz"
+    names = [*("xyz" if places.shape[2] == 3 else "xz"), "pressure"]
+    if (last := points.components.max()) >= len(names):
+        raise InputError(
+            f"a receiver has the component {last}, but the last is {len(names) - 1}, for the pressure"
+        )
     places = places if places.shape[2] == 3 else np.insert(places, 1, 0.0, axis=2)
     scale = next((each for each in (1000, 100, 10) if each * np.abs(places).max() < 2**31), 1)
     if np.abs(places).max() >= 2**30 or np.abs(values).max() > np.finfo(np.float32).max:
@@ -281,7 +286,7 @@ def write_segy(path: FilePath, traces: Traces) -> None:
                 BinField.IntervalOriginal: interval,
                 BinField.SortingCode: 1,  # as recorded
                 BinField.MeasurementSystem: 1,  # metres
-                BinField.ImpulseSignalPolarity: 2,  # upward motion is positive
+                BinField.ImpulseSignalPolarity: 2,  # upward motion and rising pressure are positive
                 BinField.SEGYRevision: 1,
                 BinField.TraceFlag: 1,  # all traces have one length
             }

@@ -1,0 +1,1 @@
+"""What is done to simulated traces to compare them with field records."""
