@@ -242,14 +242,14 @@ class Evaluation:
         if kind == "full":
             return self._misfit.pullback.hessian(directions, lambda data: weight * phi.hessian(data))
         changes = self.linearization.jacobian(directions)
-        return self.linearization.transpose(weight * self._gauss_newton_form(kind)(changes))
+        return self.linearization.transpose(weight * self.gauss_newton_form(kind)(changes))
 
     def residual_curvature(self, loads: Block) -> Block:
         """Apply the part of the full `curvature` that Gauss-Newton lacks, which is all that can make it negative."""
         prior, weight, phi = self.posterior.prior, self.posterior.weight, self._phi
 
         def outer(data: Array) -> Array:
-            return weight * (phi.hessian(data) - self._gauss_newton_form("search")(data))
+            return weight * (phi.hessian(data) - self.gauss_newton_form("search")(data))
 
         return prior.root_transpose(self._misfit.pullback.hessian(prior.root(loads), outer))
 
@@ -260,7 +260,7 @@ class Evaluation:
     def nonlinearity_gradient(self, other: "Evaluation") -> Block:
         """Return the whitened gradient due to the part of `other`'s prediction that is not linear from here."""
         linear = self.linearization.jacobian(other.parameter - self.parameter)
-        weights = self._gauss_newton_form("search")((other.prediction - self.prediction)[:, None] - linear)
+        weights = self.gauss_newton_form("search")((other.prediction - self.prediction)[:, None] - linear)
         return self.posterior.prior.root_transpose(
             self.linearization.transpose(self.posterior.weight * weights)
         )
@@ -269,13 +269,19 @@ class Evaluation:
         """Return these columns of F, where that kind of `curvature` is F F'. Each costs one adjoint solve."""
         units = np.zeros((self.posterior.forward.size, len(rows)))
         units[rows, np.arange(len(rows))] = 1.0
-        weights = np.sqrt(self.posterior.weight) * self._gauss_newton_form(kind).root(units)
+        weights = np.sqrt(self.posterior.weight) * self.gauss_newton_form(kind).root(units)
         return self.posterior.prior.root_transpose(self.linearization.transpose(weights))
 
-    def _gauss_newton_form(self, kind: Curvature) -> FactoredPSD:
+    def gauss_newton_form(self, kind: Curvature) -> FactoredPSD:
+        """Return the matrix on the data that stands for the Hessian of Phi, without the weight."""
         if kind == "search" and self._phi.majorizer is not None:
             return self._phi.majorizer
         return self._phi.fisher
+
+    @property
+    def sensitivity_to_rounding(self) -> float:
+        """The standard deviation of the misfit under independent relative errors of 1 in the predicted data."""
+        return self.posterior.weight * float(np.linalg.norm(self._phi.gradient * self.prediction))
 
     @property
     def prediction(self) -> Array:

@@ -1,18 +1,37 @@
 """Conjugate gradients for I + compact operators, with a preconditioner that learns from each solve."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from mpi4py import MPI
+from scipy.linalg import cholesky
+from scipy.linalg.lapack import dtrtri
 
 from infdim_bayes.linalg.blocks import Block, Operator
 from infdim_bayes.linalg.eigen import STIFF, factored_spectrum, gram, shared_eigh
 from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.collectives import arrays_from_root
 from infdim_bayes.runtime.stored_names import stored_as
 
 MAX_DIRECTIONS = 300
 """The most search directions that a preconditioner remembers. Each takes two vectors, so this bounds its memory."""
 ENERGY_FRACTION = 0.1
 """The fraction of the attainable decrease of the quadratic that a solve may leave, by the preconditioner's estimate."""
+WIDE = 1024
+"""A factor with more columns is inverted by Cholesky's factorisation, which is ten times faster than by eigenpairs."""
+
+
+def inverse_root(comm: MPI.Comm, gram: Array, shift: float) -> Array:
+    """Return C such that C C' is the inverse of `shift` I plus a Gram matrix, of which the lower triangle is read."""
+
+    def inverted() -> tuple[Array]:
+        shifted = np.array(gram, order="F")
+        shifted[np.diag_indices(len(gram))] += shift + 1e-15 * len(gram) * gram.diagonal()  # against rounding
+        root = cholesky(shifted, lower=True, overwrite_a=True, check_finite=False)
+        return (dtrtri(root, lower=True, overwrite_c=True)[0] if len(root) else root,)
+
+    return arrays_from_root(comm, inverted)[0].T
 
 
 @stored_as("Preconditioner", "mass", "factor", "core", "updates")
@@ -25,22 +44,25 @@ class Preconditioner:
 
     mass: Operator
     factor: Block
-    core: Array  # (I + F* F)^-1/2
+    core: Array  # C, with C C' = (I + F* F)^-1; its columns are eigenvectors if F is very large
     updates: tuple[tuple[Block, Block], ...] = ()  # conjugate directions of unit curvature, and their images
 
     @staticmethod
     def of(factor: Block, mass: Operator) -> "Preconditioner":
         """Return (I + F F*)^-1, which is applied by the Woodbury identity."""
-        values, vectors = shared_eigh(factor.space.comm, gram(factor, mass))
+        matrix = gram(factor, mass)
+        if factor.width > WIDE and np.trace(matrix) < 1e3 * STIFF:
+            return Preconditioner(mass, factor, inverse_root(factor.space.comm, matrix, 1.0))
+        values, vectors = shared_eigh(factor.space.comm, matrix)
         if values.max(initial=0.0) > 1e3 * STIFF:
             spectrum = factored_spectrum(factor, mass, 1e-3, None)
             factor, values = spectrum.vectors * np.sqrt(spectrum.values), spectrum.values
             vectors = np.eye(len(values))
         return Preconditioner(mass, factor, vectors / np.sqrt(1 + np.maximum(values, 0.0)))
 
-    @property
+    @cached_property
     def largest(self) -> float:
-        """The largest eigenvalue of I + F F*."""
+        """The largest eigenvalue of I + F F*, or a rough one where the `core` is triangular."""
         return float(np.linalg.norm(self.core, axis=0).min(initial=1.0) ** -2)
 
     def __call__(self, residual: Block) -> Block:
@@ -55,8 +77,8 @@ class Preconditioner:
 
     def _woodbury(self, block: Block) -> Block:
         """Apply (I + F F*)^-1. Where the subtraction would leave no digits, apply its square root twice."""
-        roots = np.linalg.norm(self.core, axis=0)[:, None]
-        for gains in [1 / (1 + roots)] * 2 if self.largest > 1e3 * STIFF else [1.0]:
+        is_stiff = self.largest > 1e3 * STIFF
+        for gains in [1 / (1 + np.linalg.norm(self.core, axis=0)[:, None])] * 2 if is_stiff else [1.0]:
             block = block - self.factor @ (
                 self.core @ (gains * (self.core.T @ self.factor.pair(self.mass(block))))
             )

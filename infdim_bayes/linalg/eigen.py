@@ -92,7 +92,7 @@ def factored_spectrum(
         values, rotation = singular**2, rows.T
     values = np.maximum(values, 0.0)
     _require_resolution(values[0], tolerance)
-    kept = _kept(values, tolerance, max_rank)
+    kept = kept_eigenvalues(values, tolerance, max_rank)
     vectors = _combined(factor, rotation[:, kept] / np.sqrt(values[kept]), overwrite or is_stiff)
     return Spectrum(
         values[kept],
@@ -163,7 +163,7 @@ def krylov_spectrum(
                 return None
             lanczos.advance()
             if max_rank is not None and lanczos.done > max(max_rank, 1.3 * checked):
-                _kept(lanczos.spectrum_so_far(), tolerance, max_rank)
+                kept_eigenvalues(lanczos.spectrum_so_far(), tolerance, max_rank)
                 checked = lanczos.done
         if lanczos.rounding:
             lanczos = _Lanczos(apply, mass, lanczos.deflated(), tolerance)
@@ -177,7 +177,7 @@ def krylov_spectrum(
         if np.abs(fresh).max(initial=0) < tolerance / 2:
             break
     values, rotation = lanczos.ritz()
-    kept = _kept(lanczos.spectrum_so_far(), tolerance, max_rank)
+    kept = kept_eigenvalues(lanczos.spectrum_so_far(), tolerance, max_rank)
     kept = kept[len(kept) - len(values) :]
     vectors = lanczos.basis[: lanczos.done] @ rotation[:, kept]
     return _union(lanczos.locked, Spectrum(values[kept], vectors, log_det, dimension, error), mass)
@@ -392,7 +392,8 @@ def shared_eigh(comm: MPI.Comm, matrix: Array) -> tuple[Array, Array]:
     return values[::-1].copy(), vectors[:, ::-1].copy()
 
 
-def _kept(values: Array, tolerance: float, max_rank: int | None) -> np.ndarray:
+def kept_eigenvalues(values: Array, tolerance: float, max_rank: int | None) -> np.ndarray:
+    """Return whether each eigenvalue is needed, or raise `SolveError` if more than `max_rank` are."""
     kept = np.abs(values) > tolerance / 2
     if max_rank is not None and kept.sum() > max_rank:
         left = values[np.argsort(-np.abs(values))][max_rank : kept.sum()]

@@ -49,6 +49,17 @@ def on_root[T](comm: MPI.Comm, task: Callable[[], T]) -> T:
     return comm.bcast(result)
 
 
+def arrays_from_root(comm: MPI.Comm, task: Callable[[], tuple[Array, ...]]) -> list[Array]:
+    """Do as `on_root` for large arrays of doubles. They are sent without a copy, and come in Fortran order."""
+    with collective_errors(comm):
+        arrays = [np.asfortranarray(each, float) for each in task()] if comm.rank == 0 else []
+    shapes = comm.bcast([each.shape for each in arrays])
+    arrays = arrays or [np.empty(shape, order="F") for shape in shapes]
+    for each in arrays:
+        comm.Bcast(each.T)
+    return arrays
+
+
 def allreduce_sum(comm: MPI.Comm, local: Any) -> Array:
     """Return the sum of an array over the ranks."""
     result = np.array(local, dtype=np.float64, order="C")

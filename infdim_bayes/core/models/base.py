@@ -5,6 +5,7 @@ A `Model` is what users hold. Bound to a prior, it gives a `Forward` map. That m
 which applies the Hessian. Algorithms never see a state, a time step, a source or a complex number.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -214,6 +215,14 @@ class WrappedForward(Forward):
         self.size, self.parts, self.sensors = inner.size, inner.parts, inner.sensors
         self.costs, self.has_hessian, self.may_jump = inner.costs, inner.has_hessian, inner.may_jump
         self.is_complex, self.workers, self.is_rounded = inner.is_complex, inner.workers, inner.is_rounded
+
+    def with_portion_of_inner(self, groups: Groups) -> Self | None:
+        """Return the same wrapper around the inner map's `portion`, if that has one."""
+        if (inner := self.inner.portion(groups)) is None:
+            return None
+        mine = copy.copy(self)
+        mine.inner = inner
+        return mine
 
 
 class Linearization(ABC):

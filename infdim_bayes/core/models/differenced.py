@@ -18,7 +18,9 @@ from infdim_bayes.core.models.base import (
 from infdim_bayes.core.models.jacobian_rows import JacobianRows
 from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block
+from infdim_bayes.linalg.solvers.tolerance import full_precision
 from infdim_bayes.runtime.checks import Array
+from infdim_bayes.runtime.groups import Groups
 
 STEP = 1e-3
 """The largest change of any unknown, in prior standard deviations. It balances the truncation error, about 1e-7,
@@ -36,6 +38,9 @@ class _Differenced(WrappedForward):
         self.has_hessian, self.costs = True, replace(inner.costs, has_cheap_hessian=False)
         std = np.sqrt(prior.variances)
         self._inverse_std = np.divide(1.0, std, out=np.zeros_like(std), where=std > 0)
+
+    def portion(self, groups: Groups) -> Forward | None:
+        return self.with_portion_of_inner(groups)
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
         return _Point(
@@ -81,7 +86,7 @@ class _Pullback(Pullback):
 
     def _gradient_at(self, shift: Block) -> Block:
         point = self._point
-        with point.forward.inner.at(point.parameter + shift, point.inner) as there:
+        with full_precision(), point.forward.inner.at(point.parameter + shift, point.inner) as there:
             return there.transpose(self._weights)
 
     def hessian(self, directions: Block, outer: DataOperator) -> Block:

@@ -1,6 +1,5 @@
 """A model behind a prior's transform and its choice of parts."""
 
-import copy
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -132,11 +131,7 @@ class _Composed(WrappedForward):
         self.groups = common([inner.groups, self.space.groups])
 
     def portion(self, groups: Groups) -> Forward | None:
-        if (inner := self.inner.portion(groups)) is None:
-            return None
-        mine = copy.copy(self)
-        mine.inner = inner
-        return mine
+        return self.with_portion_of_inner(groups)
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
         physical = self._physical(parameter)

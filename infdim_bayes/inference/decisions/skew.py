@@ -13,6 +13,7 @@ from infdim_bayes.core.posterior import Evaluation
 from infdim_bayes.inference.decisions.taylor_model import TRACE_PROBES, Quantity
 from infdim_bayes.linalg.blocks import Block, Operator, slices
 from infdim_bayes.linalg.random import Key
+from infdim_bayes.linalg.solvers.tolerance import full_precision
 
 SKEW_STEP = 0.02
 """The step of a central difference of the Hessian, in standard deviations. It was chosen by judgement, to be far
@@ -69,7 +70,7 @@ def skew_of(
     terms = np.zeros((2, standardized.width))
     terms[1] = data_hessian(standardized).pair_columns(standardized) / 2
     for step in (SKEW_STEP / length, -SKEW_STEP / length) if with_shift else ():
-        with posterior.at(gaussian.mean + direction * step) as here:
+        with full_precision(), posterior.at(gaussian.mean + direction * step) as here:
             for part in slices(standardized.width):
                 duals = gaussian.power(standardized[part], -0.5)
                 terms[0, part] -= here.curvature(duals, "full").pair_columns(duals) / (4 * step)

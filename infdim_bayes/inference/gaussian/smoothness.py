@@ -16,6 +16,7 @@ from infdim_bayes.inference.optimize.stationary import blindness, unseen_unknown
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Stream
 from infdim_bayes.linalg.roughness import SHRINKAGE, LineFit
+from infdim_bayes.linalg.solvers.tolerance import full_precision
 from infdim_bayes.runtime.checks import Array
 
 PROBE_SPAN = 2.0
@@ -27,6 +28,7 @@ BISECTIONS = 12
 to let smooth nonlinearity pass."""
 
 
+@full_precision()
 def require_smoothness(here: Evaluation, approximation: Approximation) -> None:
     """Raise `SolveError` if the `approximation` around this point rests on derivatives that mislead."""
     posterior = here.posterior

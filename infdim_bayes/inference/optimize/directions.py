@@ -24,6 +24,9 @@ class Direction(ABC):
 
     Args:
         state: What `state` gave in an earlier run. It is empty for a new search.
+
+    Attributes:
+        steps_left: The most steps that the search will still take, if it was told when to stop.
     """
 
     name: ClassVar[str]
@@ -31,7 +34,7 @@ class Direction(ABC):
     """The default for the option of that name."""
 
     def __init__(self, system: NewtonSystem, state: State) -> None:
-        self.system = system
+        self.system, self.steps_left = system, np.inf
 
     @abstractmethod
     def state(self) -> State:
@@ -39,6 +42,14 @@ class Direction(ABC):
 
     def restore(self, here: Evaluation) -> None:  # noqa: B027
         """Take note of the point at which a search resumes from its `state`."""
+
+    def inherit(self, here: Evaluation, *, is_same_problem: bool) -> None:  # noqa: B027
+        """Take note that the system's preconditioner is the Hessian of an earlier result."""
+
+    @property
+    def hessian_factor(self) -> Block | None:
+        """F with F F* near the misfit's whitened Hessian, if that is worth handing on to a later search."""
+        return None
 
     def first_tempering(self, here: Evaluation) -> float:
         """Return the factor on the misfit with which a search from this point begins, if it has no warm start."""
@@ -189,24 +200,27 @@ class LBFGS(Direction):
         return float(np.sqrt(abs(step.pair(guess.mass(gradient)).item())))
 
     def propose(self, here: Evaluation, iteration: int) -> Proposal:
-        guess = self.system.preconditioner
+        mass = here.posterior.prior.mass
         self._memory = self._memory or self._empty_memory(here)
-        step = self._memory.solve(-here.gradient, guess, guess.mass)
-        dual = guess.mass(step)
+        step = self._memory.solve(-here.gradient, partial(self._guess, here), mass)
+        dual = mass(step)
         return Proposal(step, here.gradient.pair(dual).item(), _slope_size(dual), kind="lbfgs")
+
+    def _guess(self, here: Evaluation, block: Block) -> Block:
+        """Apply the initial inverse Hessian, without its scale."""
+        return self.system.preconditioner(block)
 
     def _empty_memory(self, here: Evaluation) -> LBFGSMemory:
         """Return a memory whose scale gives the Gauss-Newton step along the first direction."""
-        guess, nothing = self.system.preconditioner, here.whitened.space.zeros(0)
-        direction = guess(here.gradient)
-        dual = guess.mass(direction)
+        direction, nothing = self._guess(here, here.gradient), here.whitened.space.zeros(0)
+        dual = here.posterior.prior.mass(direction)
         curvature = (direction + here.curvature(dual, "search")).pair(dual).item()
         return LBFGSMemory(nothing, nothing, here.gradient.pair(dual).item() / curvature)
 
     def learn(self, before: Evaluation, after: Evaluation, proposal: Proposal, length: float) -> None:
         assert self._memory is not None
-        guess, change = self.system.preconditioner, after.gradient - before.gradient
-        self._memory = self._memory.updated(length * proposal.step, change, guess, guess.mass)
+        guess, change = partial(self._guess, after), after.gradient - before.gradient
+        self._memory = self._memory.updated(length * proposal.step, change, guess, after.posterior.prior.mass)
 
     def recover(self, here: Evaluation, proposal: Proposal) -> Proposal | None:
         memory, self._memory = self._memory, None
@@ -219,6 +233,3 @@ class LBFGS(Direction):
 
 def _slope_size(dual: Block) -> Callable[[Evaluation], float]:
     return lambda point: abs(point.gradient.pair(dual).item())
-
-
-DIRECTIONS: dict[str, type[Direction]] = {"newton": NewtonCG, "lbfgs": LBFGS}

@@ -5,12 +5,13 @@ from typing import Any, Literal
 from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.posterior import Evaluation, Posterior, require_posterior
 from infdim_bayes.errors import ConvergenceError, InputError, SolveError
-from infdim_bayes.inference.optimize.directions import DIRECTIONS, Direction
+from infdim_bayes.inference.optimize.directions import Direction, NewtonCG
 from infdim_bayes.inference.optimize.iteration import Search
 from infdim_bayes.inference.optimize.level_sets.cost import mixing_cost
 from infdim_bayes.inference.optimize.level_sets.direction import InterfaceNewton, PrimalDualInterfaceNewton
 from infdim_bayes.inference.optimize.map_result import MapResult
 from infdim_bayes.inference.optimize.primal_dual.direction import PrimalDualNewton
+from infdim_bayes.inference.optimize.whole_hessian.direction import WholeHessianLBFGS
 from infdim_bayes.inference.restart.checkpoint import Checkpointer, Destination
 from infdim_bayes.inference.results import Start
 from infdim_bayes.linalg.blocks import Block
@@ -19,6 +20,7 @@ from infdim_bayes.runtime.checks import positive_number, whole_number
 from infdim_bayes.runtime.progress import Progress
 
 type Method = Literal["auto", "newton", "lbfgs"]
+DIRECTIONS: dict[str, type[Direction]] = {"newton": NewtonCG, "lbfgs": WholeHessianLBFGS}
 
 
 def find_map(

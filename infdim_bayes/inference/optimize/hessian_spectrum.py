@@ -9,6 +9,7 @@ import numpy as np
 
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Curvature, Evaluation, Posterior
+from infdim_bayes.inference.optimize.whole_hessian.route import WholeHessian
 from infdim_bayes.inference.restart.checkpoint import Checkpointer
 from infdim_bayes.linalg.blocks import SLICE_WIDTH, Block, Space, slices
 from infdim_bayes.linalg.eigen import (
@@ -53,6 +54,23 @@ def data_space_fits(posterior: Posterior) -> bool:
     return spectrum_fits(space, forward.size) or (is_cheap and _vectors_fit(space, forward.size))
 
 
+def _products_for_adjoint_rows(posterior: Posterior) -> float:
+    """Return the products that cost as much as an adjoint solve for each datum, or infinity if those would not fit."""
+    forward = posterior.forward
+    return forward.size / forward.costs.gauss_newton_product if data_space_fits(posterior) else np.inf
+
+
+def whole_hessian(here: Evaluation, kind: Curvature, tolerance: float) -> WholeHessian | None:
+    """Return the way to the whole Hessian by the model's own rows, if that serves and is cheaper than by adjoints."""
+    whole = WholeHessian.at(here, kind)
+    is_best = (
+        whole
+        and whole.spectrum_cost < _products_for_adjoint_rows(here.posterior)
+        and whole.resolves(tolerance)
+    )
+    return whole if is_best else None
+
+
 @dataclass
 class _Solves:
     """A choice of the tolerance of iterative solves, which is tightened until it suits the largest eigenvalue.
@@ -83,6 +101,9 @@ def gauss_newton_factor(here: Evaluation, kind: Curvature, tolerance: float) -> 
 
     It has a column for each datum if those are few, and otherwise for each eigenvalue that the `tolerance` needs.
     """
+    whole = WholeHessian.at(here, kind)
+    if whole and whole.preconditioner_cost < _products_for_adjoint_rows(here.posterior):
+        return whole.preconditioner_factor()
     factor = _jacobian_factor(here, kind, tolerance)
     if factor.width <= min(DENSE_DATA, 2 * factor.space.size):
         return factor
@@ -167,19 +188,14 @@ def misfit_spectrum(
 ) -> Spectrum:
     """Return the spectrum of the misfit's whitened Hessian, from the whole Jacobian or by block Lanczos.
 
-    The first route costs one solve for each datum, and the second two a source for each product. The number of products
-    depends on the rank, which is not known beforehand. So with many data Lanczos goes first, and gives way once it has
-    spent what the Jacobian would cost.
+    The first route costs one solve for each datum, or what the model states for its own rows, and the second two a
+    source for each product. The number of products depends on the rank, which is not known beforehand. So with many
+    data Lanczos goes first, and gives way once it has spent what the Jacobian would cost.
     """
     posterior, prior, data = here.posterior, here.posterior.prior, here.posterior.forward.size
     report, log = (
         progress or Progress(posterior.comm, "", False),
         checkpointer or Checkpointer(None, "", posterior),
-    )
-    budget = (
-        data / posterior.forward.costs.gauss_newton_product
-        if kind != "full" and data_space_fits(posterior)
-        else np.inf
     )
     state, largest = log.resume() or {}, 0.0
     if state and prior.norm(state["whitened"] - here.whitened) > 0:
@@ -204,7 +220,10 @@ def misfit_spectrum(
 
     if "spectrum" in state:
         return state["spectrum"]
-    spectrum = None
+    spectrum, whole = None, whole_hessian(here, kind, tolerance)
+    budget = (
+        whole.spectrum_cost if whole else np.inf if kind == "full" else _products_for_adjoint_rows(posterior)
+    )
     if "factor" not in state and budget > min(TYPICAL_PRODUCTS, prior.space.size):
         solves = _Solves(posterior, tolerance / 10)
         spectrum = krylov_spectrum(
@@ -216,7 +235,9 @@ def misfit_spectrum(
             proceed,
             state.get("krylov"),
         )
-    if spectrum is None:
+    if spectrum is None and whole:
+        spectrum = whole.spectrum(tolerance, max_rank, report)
+    elif spectrum is None:
         earlier = state.get("factor") if state.get("groups") == groups else None
         factor = _jacobian_factor(here, kind, tolerance, earlier=earlier, report=show)
         spectrum = _spectrum_of(factor, prior, tolerance, max_rank)
@@ -233,10 +254,7 @@ def spectrum_within(
     to estimate the trace of what the others missed.
     """
     posterior, prior = here.posterior, here.posterior.prior
-    if (
-        data_space_fits(posterior)
-        and posterior.forward.size <= budget * posterior.forward.costs.gauss_newton_product
-    ):
+    if _products_for_adjoint_rows(posterior) <= budget or WholeHessian.at(here, "gauss_newton"):
         return misfit_spectrum(here, "gauss_newton", tolerance, None, report, checkpointer)
     state, solves = checkpointer.resume() or {}, _Solves(posterior, tolerance / 10)
     if not state or prior.norm(state["whitened"] - here.whitened) > 0:

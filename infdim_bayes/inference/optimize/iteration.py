@@ -1,6 +1,6 @@
 """The iteration of a search for the MAP point: its start, its steps and stages, and its result."""
 
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, Self
 
 import numpy as np
@@ -28,6 +28,7 @@ from infdim_bayes.inference.results import Start
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.cg import Preconditioner
 from infdim_bayes.linalg.random import Stream
+from infdim_bayes.linalg.solvers.tolerance import full_precision, is_precision_full
 from infdim_bayes.runtime.progress import Progress, decades
 
 REFINEMENT_CHANGE = 0.05
@@ -35,15 +36,24 @@ REFINEMENT_CHANGE = 0.05
 search for a saddle is left out. The figure was chosen by judgement."""
 NEARLY_THERE = 1e-3
 """From a start with a relative gradient below this, a level set's steps are not widened first."""
+SINGLE_NOISE = 5e-6
+"""A change of the cost means nothing in single precision, if relative errors of this size in the data explain it."""
+STALLED = 0.01
+"""Steps that promise less than this share of that noise are taken in full precision. Above it, slopes judge them."""
 
 
 class Search:
-    """One search. Until a step has had to be shortened, only one evaluation and its factorisation are open."""
+    """One search. Until a step has had to be shortened, only one evaluation and its factorisation are open.
+
+    A model that rounds to single precision does so until that hides the way. The search then goes on in full precision,
+    in which alone it can converge.
+    """
 
     def __init__(self, here: Evaluation, direction: Direction, history: list[Iterate], stage: Stage) -> None:
         self.here, self.direction, self.history, self.stage = here, direction, history, stage
         self.system, self.rule = direction.system, direction.system.rule
         self.rtol_met: float | None = None  # that of a search which has converged at this very point
+        self.is_rounded = here.posterior.forward.is_rounded and not is_precision_full()
         self.coarse_cost: float | None = (
             None  # that of the minimum on a coarser mesh, from which this search started
         )
@@ -61,15 +71,20 @@ class Search:
         if not is_cold:
             stage = stage.beginning_at(guess)
             stage = stage.at_width(_warm_width(stage, guess, earlier, reference))
-        here = _evaluate_near(stage.posterior, guess)
+        may_be_there = posterior.forward.is_rounded and _is_same_problem(posterior, earlier, converged=True)
+        with _precision(is_full=may_be_there):
+            here = _evaluate_near(stage.posterior, guess)
         rule = StoppingRule(rtol, here.gradient_norm if reference is None else reference)
         direction = kind(NewtonSystem(rule, Preconditioner.of(factor, posterior.prior.mass)), {})
         if is_cold:
             direction.system.tempering = direction.first_tempering(here)
+        elif factor.width:
+            direction.inherit(here, is_same_problem=_is_same_problem(posterior, earlier))
         run = cls(here, direction, [], stage)
         run._record()
         if earlier is not None and earlier.converged:
             run.rtol_met = earlier.settings["rtol"] if run._is_at(earlier) else None
+            run.is_rounded &= run.rtol_met is None
             run.coarse_cost = earlier.history[-1].cost if _is_refinement(posterior, earlier) else None
         return run
 
@@ -79,7 +94,8 @@ class Search:
         rule = StoppingRule(rtol, state["reference"], state.get("noise"))
         direction = kind(NewtonSystem(rule, state["preconditioner"], state["share"]), state)
         stage = Stage.resume(posterior, state)
-        run = cls(_evaluate(stage.posterior, state["whitened"]), direction, state["history"], stage)
+        with _precision(is_full=state.get("is_precision_full", False)):
+            run = cls(_evaluate(stage.posterior, state["whitened"]), direction, state["history"], stage)
         direction.restore(run.here)
         run.rtol_met, run.coarse_cost = state.get("rtol_met"), state.get("minimum")
         return run
@@ -98,6 +114,7 @@ class Search:
                 "share": self.system.tempering,
                 "minimum": self.coarse_cost,
                 "rtol_met": self.rtol_met,
+                "is_precision_full": not self.is_rounded,
             }
         )
 
@@ -121,21 +138,26 @@ class Search:
                 break
             if len(self.history) > max_iterations:
                 raise SolveError(f"max_iterations={max_iterations} was reached")
-            self._narrowing_step()
+            with _precision(is_full=not self.is_rounded):
+                self._narrowing_step()
             self._show(report)
             checkpointer.save_if_due(self.state)
         while self.stage.is_last and not converged:
             self.rtol_met, is_stationary = None, self._is_stationary()
-            if stop_after is not None and len(self.history) > stop_after:
-                converged = is_stationary and self._lower_point() is None
-                break
-            if not is_stationary and len(self.history) > max_iterations:
-                raise SolveError(f"max_iterations={max_iterations} was reached")
-            if (not is_stationary and self._step()) or self._escape():
+            if is_stationary and self.is_rounded:
+                self._raise_precision()
+                continue
+            self.direction.steps_left = np.inf if stop_after is None else stop_after + 1 - len(self.history)
+            with _precision(is_full=not self.is_rounded):
+                if self.direction.steps_left <= 0:
+                    converged = is_stationary and self._lower_point() is None
+                    break
+                if not is_stationary and len(self.history) > max_iterations:
+                    raise SolveError(f"max_iterations={max_iterations} was reached")
+                converged = not ((not is_stationary and self._step()) or self._escape())
+            if not converged:
                 self._show(report)
                 checkpointer.save_if_due(self.state)
-            else:
-                converged = True
         if converged:
             self.rtol_met = self.rtol_met or self.rule.rtol
         checkpointer.save_if_due(self.state, is_last=True)
@@ -169,16 +191,24 @@ class Search:
     def _step(self) -> bool:
         """Take one step. False means that the point is stationary, or as nearly so as rounding can tell."""
         before = self.here
-        if (proposal := self.direction.propose(before, len(self.history) - 1)) is None:
+        proposal = self.direction.propose(before, len(self.history) - 1)
+        noise = SINGLE_NOISE * before.sensitivity_to_rounding if self.is_rounded else 0.0
+        if self.is_rounded and (proposal is None or -proposal.slope < STALLED * noise):
+            self._raise_precision()
+            return True
+        if proposal is None:
             return False
         if proposal.correction is None:
             before.close()
         try:
             with before:
                 self.here, length = line_search(
-                    before, proposal, self.system.tempering, self.rule.cost_resolution
+                    before, proposal, self.system.tempering, max(self.rule.cost_resolution, noise)
                 )
         except SolveError as failure:
+            if self.is_rounded:
+                self._raise_precision()
+                return True
             self.here = _evaluate(before.posterior, before.whitened, before)
             newton = self.direction.recover(self.here, proposal)
             return newton is None or not self.rule.is_rough_minimum(
@@ -188,13 +218,22 @@ class Search:
         self._record(length, proposal.cg_iterations, proposal.kind)
         return True
 
+    def _raise_precision(self) -> None:
+        """Evaluate this point again in full precision, and keep to that from here on."""
+        self.here.close()
+        with full_precision():
+            self.here = _evaluate(self.here.posterior, self.here.whitened, self.here)
+        self.is_rounded, self.rule.noise, last = False, None, self.history.pop()
+        self._record(last.step_length, last.cg_iterations, last.hessian)
+
     def _lower_point(self) -> Block | None:
         """Return a whitened point whose cost is lower than this stationary one's, if one is found."""
         here, coarse = self.here, self.coarse_cost
         margin = max(self.rule.cost_resolution, self.rule.rtol)
         if coarse is None or abs(here.cost - coarse) > REFINEMENT_CHANGE * (1 + abs(coarse)):
             with suppress(SolveError):
-                if (proposal := step_off_saddle(here, self.system)) is not None:
+                is_whole = self.direction.hessian_factor is not None
+                if (proposal := step_off_saddle(here, self.system, has_whole_hessian=is_whole)) is not None:
                     with line_search(here, proposal, 1.0, margin)[0] as trial:
                         return trial.whitened
         return leave_plateau(here, margin)
@@ -243,7 +282,11 @@ class Search:
             reference_gradient=self.rule.reference_gradient,
             settings=settings,
         )
-        return result, here
+        return result.handing_on(self.direction.hessian_factor), here
+
+
+def _precision(*, is_full: bool) -> AbstractContextManager[None]:
+    return full_precision() if is_full else nullcontext()
 
 
 def _evaluate(posterior: Posterior, whitened: Block, near: Evaluation | None = None) -> Evaluation:
@@ -297,6 +340,13 @@ def _is_refinement(posterior: Posterior, earlier: MapResult) -> bool:
         posterior.prior
     )
     return is_finer and _has_same_data(posterior, earlier)
+
+
+def _is_same_problem(posterior: Posterior, earlier: MapResult | None, *, converged: bool = False) -> bool:
+    """Return whether the posterior has the space, data, noise and weight of an earlier result, or a `converged` one."""
+    if earlier is None or (converged and not earlier.converged):
+        return False
+    return earlier.posterior.prior.space == posterior.prior.space and _has_same_data(posterior, earlier)
 
 
 def _has_same_data(posterior: Posterior, earlier: MapResult) -> bool:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from infdim_bayes.core.distributions.base import Parameter
 from infdim_bayes.core.posterior import Posterior
@@ -98,6 +98,7 @@ class MapResult(CentredOnMap):
         whitened: The point in the prior's whitened coordinate z.
         reference_gradient: The norm of the cost's gradient at the prior mean.
         settings: The options of the search.
+        hessian_factor: What the search knew of the whole Hessian, for one that starts from here. It is not saved.
     """
 
     point: Parameter
@@ -114,6 +115,12 @@ class MapResult(CentredOnMap):
     settings: dict[str, Any]
 
     kind = "map"
+    hessian_factor = cast(Block | None, None)  # not a field, since those are stored
+
+    def handing_on(self, factor: Block | None) -> Self:
+        """Set the `hessian_factor`, and return this result."""
+        object.__setattr__(self, "hessian_factor", factor)
+        return self
 
     @property
     def map(self) -> "MapResult":  # type: ignore[override]

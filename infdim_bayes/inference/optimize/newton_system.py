@@ -9,6 +9,7 @@ import numpy as np
 from infdim_bayes.core.posterior import Curvature, Evaluation
 from infdim_bayes.inference.optimize.hessian_spectrum import data_space_fits, gauss_newton_factor
 from infdim_bayes.inference.optimize.stopping import StoppingRule
+from infdim_bayes.inference.optimize.whole_hessian.route import WholeHessian
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.cg import CGResult, Preconditioner, conjugate_gradients
 from infdim_bayes.linalg.solvers.tolerance import SolveTolerance, solve_tolerance
@@ -103,7 +104,7 @@ class NewtonSystem:
 
         # Near the end, the stopping rule asks for less than the forcing term does.
         needed = max(forcing, min(0.1, min(floor, energy_floor) / (size or 1.0)))
-        limit = self.patience(here)
+        limit = np.floor(self.patience(here))
         result = iterate(self.preconditioner, self._solve_error(needed), int(min(limit, MAX_CG_ITERATIONS)))
         if result.iterations >= limit and result.residual_norm > min(floor, energy_floor):
             factor = np.sqrt(self.tempering) * gauss_newton_factor(here, "search", 0.1)
@@ -116,8 +117,10 @@ class NewtonSystem:
 
 def _products_for_a_jacobian(here: Evaluation) -> float:
     """Return how many Hessian products cost as much as the whole Jacobian, or infinity if that would not fit."""
+    whole = WholeHessian.at(here, "search")
+    by_rows = max(whole.preconditioner_cost, 10) if whole else np.inf
     if not data_space_fits(here.posterior):
-        return np.inf
+        return by_rows
     forward = here.posterior.forward
     speedup = forward.costs.block_speedup * forward.costs.solve_speedup
-    return max(forward.size // (forward.costs.gauss_newton_product * speedup), 10 // speedup, 1)
+    return min(by_rows, max(forward.size // (forward.costs.gauss_newton_product * speedup), 10 // speedup, 1))

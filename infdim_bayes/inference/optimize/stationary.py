@@ -27,6 +27,8 @@ UNSEEN = 0.05
 by the size of its eigenvalue. After three products, one of -2 hides in so short a probe with a probability of 0.005."""
 MAX_PRODUCTS = 60
 """Negative curvature is an outlying eigenvalue, which conjugate gradients meet among the first."""
+FEW_PRODUCTS = 5
+"""With the whole Gauss-Newton Hessian as the preconditioner, the other eigenvalues are near 1, and so many serve."""
 FARTHEST = 5.0
 """How far a plateau is probed, in units of the prior's spread. Its estimate from 8 draws may be half the true one."""
 MAX_BISECTIONS = 30
@@ -35,7 +37,9 @@ MAX_SINGLE_ENTRIES = 16
 """The most entries of an array that are tried one by one. More are moved together."""
 
 
-def step_off_saddle(here: Evaluation, system: NewtonSystem) -> Proposal | None:
+def step_off_saddle(
+    here: Evaluation, system: NewtonSystem, *, has_whole_hessian: bool = False
+) -> Proposal | None:
     """Return a step of one prior standard deviation along negative curvature, if there is any.
 
     With B the part of the Hessian that Gauss-Newton lacks, and P the inverse of the rest, a saddle needs an
@@ -60,7 +64,12 @@ def step_off_saddle(here: Evaluation, system: NewtonSystem) -> Proposal | None:
             return None
         before = length
     outcome = conjugate_gradients(
-        hessian, probe, preconditioner, goal=0.0, floor=UNSEEN / 10, limit=MAX_PRODUCTS
+        hessian,
+        probe,
+        preconditioner,
+        goal=0.0,
+        floor=UNSEEN / 10,
+        limit=FEW_PRODUCTS if has_whole_hessian else MAX_PRODUCTS,
     )
     if outcome.negative_curvature is None:
         return None

@@ -13,6 +13,7 @@ from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block
 from infdim_bayes.linalg.random import Key
 from infdim_bayes.linalg.roughness import measure_noise
+from infdim_bayes.linalg.solvers.tolerance import full_precision
 from infdim_bayes.runtime.checks import Array
 
 STEPS = np.logspace(-1, -24, 24, base=2)
@@ -48,6 +49,7 @@ def point_to_test(prior: Prior, at: ParameterLike | None, draw: Block) -> Block:
     return prior.center + 0.25 * draw if at is None else prior.coordinate(prior.space.unwrap(at, "at"), "at")
 
 
+@full_precision()
 def check_derivatives(
     posterior: Posterior, *, at: ParameterLike | None = None, seed: int = 0
 ) -> DerivativeCheck:

@@ -11,6 +11,7 @@ from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.inference.optimize.hessian_spectrum import misfit_spectrum
+from infdim_bayes.inference.optimize.map_result import MapResult
 from infdim_bayes.inference.results import Result, Start, WarmStart
 from infdim_bayes.linalg.blocks import Block, Operator
 from infdim_bayes.linalg.spaces import ExtendedSpace, transfer_between
@@ -50,10 +51,13 @@ def warm_start(posterior: Posterior, start: Start | Block) -> tuple[Block, Block
     earlier = start.as_start()
     if earlier.posterior is None:
         return _without_earlier_prior(prior, earlier)
-    return _from_earlier_posterior(posterior, earlier.posterior, earlier)
+    known = start.hessian_factor if isinstance(start, MapResult) else None
+    return _from_earlier_posterior(posterior, earlier.posterior, earlier, known)
 
 
-def _from_earlier_posterior(new: Posterior, old: Posterior, earlier: WarmStart) -> tuple[Block, Block]:
+def _from_earlier_posterior(
+    new: Posterior, old: Posterior, earlier: WarmStart, factor: Block | None
+) -> tuple[Block, Block]:
     prior, space = new.prior, new.prior.space
     whitened, carry = earlier.whitened, transfer_between(old.prior.space, space)
     has_same_materials = materials_of(prior) == materials_of(old.prior)
@@ -61,6 +65,7 @@ def _from_earlier_posterior(new: Posterior, old: Posterior, earlier: WarmStart) 
         whitened = old.prior.whitened_start(earlier.parameter)
     elif (
         earlier.eigenvalues is None
+        and factor is None
         and MIN_REFINEMENT * old.prior.space.size <= space.size
         and has_same_materials
     ):
@@ -69,6 +74,8 @@ def _from_earlier_posterior(new: Posterior, old: Posterior, earlier: WarmStart) 
         # The two differ for an untransformed() start.
         own = old.prior if prior.transform else earlier.prior or old.prior
         return prior.whitened_start(carry(own.physical(own.center + own.shift(whitened)))), space.zeros(0)
+    if factor is not None:
+        return carry(whitened), carry(factor) * np.sqrt(new.weight / old.weight)
     if earlier.eigenvalues is not None:
         earlier = replace(earlier, eigenvalues=earlier.eigenvalues * new.weight / old.weight)
     return carry(whitened), _hessian_factor(prior, earlier, carry)

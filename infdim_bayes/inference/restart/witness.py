@@ -38,6 +38,8 @@ MAX_ROUNDING = 0.5
 """The most that rounding may explain, as a fraction of the noise. `laplace` refuses a model with coarser steps."""
 ARITHMETIC = 1e-14
 """The relative error that double precision leaves in any prediction."""
+SINGLE_PRECISION = 3e-5
+"""The error that thousands of steps in single precision may leave in any datum, as a share of the strongest signal."""
 NUDGE = 1e-6
 """The step, in prior standard deviations, at which scatter is measured. A smooth model is linear over it."""
 NOISE_PROBES = 8
@@ -101,6 +103,7 @@ def reproduces(posterior: Posterior, witness: Witness) -> bool | None:
         if witness.prediction is not None:
             return predictions_agree(posterior, witness.prediction, prediction, scatter)
         assert witness.misfit is not None
+        scatter = scatter + single_precision_error(posterior, prediction)
         return _misfit_agrees(posterior.likelihood, prediction, witness.misfit, scatter)
 
     return holds_within_scatter(posterior, witness.point, agrees)
@@ -111,7 +114,7 @@ def predictions_agree(posterior: Posterior, stored: Array, ours: Array, scatter:
     if stored.shape != ours.shape:
         return False
     sizes = np.maximum(np.abs(stored), np.abs(ours))
-    changes = np.abs(ours - stored) - scatter
+    changes = np.abs(ours - stored) - scatter - single_precision_error(posterior, ours)
     if (changes <= ARITHMETIC * sizes).all():
         return True
     noise = noise_scale(posterior.likelihood, stored) / np.sqrt(max(posterior.weight, 1.0))
@@ -119,6 +122,14 @@ def predictions_agree(posterior: Posterior, stored: Array, ours: Array, scatter:
     signal_level = np.clip(np.max(sizes / noise), 1e-4, 1.0)  # a signal below the noise sets the scale itself
     is_changed = (excess > VISIBLE * signal_level * noise) & (excess > GROSS * sizes)
     return not is_changed.any() and bool(np.linalg.norm(excess / noise) <= MATERIAL)
+
+
+def single_precision_error(posterior: Posterior, prediction: Array) -> Array | float:
+    """Return the error of each datum if the model rounds. A trace's small samples have that of its large ones."""
+    if not posterior.forward.is_rounded:
+        return 0.0
+    noise = noise_scale(posterior.likelihood, prediction)
+    return SINGLE_PRECISION * np.max(np.abs(prediction) / noise) * noise
 
 
 def rounding(prediction: Array, noise: Array) -> Array:

@@ -17,6 +17,7 @@ from infdim_bayes.errors import InputError, SolveError
 from infdim_bayes.inference.optimize.taylor_test import DerivativeCheck, check_derivatives, point_to_test
 from infdim_bayes.linalg.blocks import Block, Space, slices
 from infdim_bayes.linalg.random import Key
+from infdim_bayes.linalg.solvers.tolerance import full_precision
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import all_ranks, collective_errors
 
@@ -26,6 +27,7 @@ NOISE_DRAWS = 512
 """So many draws estimate a variance to 6 %. Five such errors are allowed."""
 
 
+@full_precision()
 def check_model(
     model: Model, prior: Prior | Mapping[str, Prior], *, at: ParameterLike | None = None, seed: int = 0
 ) -> DerivativeCheck:

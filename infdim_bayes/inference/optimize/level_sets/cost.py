@@ -179,4 +179,4 @@ class InterfaceEvaluation(Evaluation):
     def multipliers_after(self, step: Block) -> Array:
         """Return the gradient of w Phi in the data after a whitened step, if the data were linear in that."""
         change = self.linearization.jacobian(self.posterior.prior.shift(step))
-        return self.posterior.weight * (self._phi.gradient + self._gauss_newton_form("search")(change)[:, 0])
+        return self.posterior.weight * (self._phi.gradient + self.gauss_newton_form("search")(change)[:, 0])
