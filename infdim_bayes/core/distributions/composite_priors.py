@@ -156,6 +156,9 @@ class JointPrior(Prior):
         blocks = self.space.split_factors(block)
         return self.space.join({name: method(part, blocks[name]) for name, part in self.parts.items()})
 
+    def balanced(self, whitened: Block) -> Block:
+        return self._each(lambda part, block: part.balanced(block), whitened)
+
     def mass(self, whitened: Block) -> Block:
         return self._each(lambda part, block: part.mass(block), whitened)
 

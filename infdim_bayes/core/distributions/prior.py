@@ -159,6 +159,14 @@ class Prior(GaussianMeasure):
         """Return the whitened point from which a search starts, if it is told to start at this parameter."""
         return self.whiten(self.coordinate(parameter, "start") - self.center)
 
+    def balanced(self, whitened: Block) -> Block:
+        """Apply the first inverse Hessian of L-BFGS, up to a factor, where nothing is known of the model's.
+
+        It is symmetric and positive in M, and by default the identity. A prior that is far wider than what its data
+        leave may shrink the steps of its part to those that suit the others. No minimum depends on it.
+        """
+        return whitened
+
     def cheap_noise(self, key: Key, numbers: range) -> Block:
         """Return noise with the covariance M. It need not be Gaussian, so long as its tails are no heavier."""
         return self.white_noise(key, numbers)

@@ -208,7 +208,8 @@ class LBFGS(Direction):
 
     def _guess(self, here: Evaluation, block: Block) -> Block:
         """Apply the initial inverse Hessian, without its scale."""
-        return self.system.preconditioner(block)
+        guess = self.system.preconditioner
+        return guess(block) if guess.factor.width or guess.updates else here.posterior.prior.balanced(block)
 
     def _empty_memory(self, here: Evaluation) -> LBFGSMemory:
         """Return a memory whose scale gives the Gauss-Newton step along the first direction."""

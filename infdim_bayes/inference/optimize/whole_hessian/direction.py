@@ -104,7 +104,7 @@ class WholeHessianLBFGS(LBFGS):
         return self._inverses.times_damping(damping)(block) * (1 / damping)
 
     def _guess(self, here: Evaluation, block: Block) -> Block:
-        return self._damped(here, self._damping or 1.0, block)
+        return self._damped(here, self._damping, block) if self._damping else super()._guess(here, block)
 
     def _empty_memory(self, here: Evaluation) -> LBFGSMemory:
         memory = super()._empty_memory(here)
