@@ -18,6 +18,7 @@ from infdim_bayes.inference.validation.conformance import check_model, check_pri
 from infdim_bayes.linalg.blocks import Block, Space
 from infdim_bayes.linalg.counts import Counts
 from infdim_bayes.linalg.random import Key
+from infdim_bayes.linalg.solvers.tolerance import full_precision, is_precision_full
 from infdim_bayes.linalg.spaces import ArraySpace, ProductSpace
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import collective_errors
@@ -58,6 +59,8 @@ __all__ = [
     "check_prior",
     "collective_errors",
     "compose",
+    "full_precision",
     "groups_of",
+    "is_precision_full",
     "stored_as",
 ]

@@ -269,7 +269,11 @@ class Evaluation:
         """Return these columns of F, where that kind of `curvature` is F F'. Each costs one adjoint solve."""
         units = np.zeros((self.posterior.forward.size, len(rows)))
         units[rows, np.arange(len(rows))] = 1.0
-        weights = np.sqrt(self.posterior.weight) * self.gauss_newton_form(kind).root(units)
+        return self.factor_times(units, kind)
+
+    def factor_times(self, data: Array, kind: Curvature = "gauss_newton") -> Block:
+        """Apply F to an array of shape (data, columns), where that kind of `curvature` is F F'."""
+        weights = np.sqrt(self.posterior.weight) * self.gauss_newton_form(kind).root(data)
         return self.posterior.prior.root_transpose(self.linearization.transpose(weights))
 
     def gauss_newton_form(self, kind: Curvature) -> FactoredPSD:

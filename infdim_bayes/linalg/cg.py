@@ -1,5 +1,6 @@
 """Conjugate gradients for I + compact operators, with a preconditioner that learns from each solve."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,8 +9,9 @@ from mpi4py import MPI
 from scipy.linalg import cholesky
 from scipy.linalg.lapack import dtrtri
 
+from infdim_bayes.errors import SolveError
 from infdim_bayes.linalg.blocks import Block, Operator
-from infdim_bayes.linalg.eigen import STIFF, factored_spectrum, gram, shared_eigh
+from infdim_bayes.linalg.eigen import STIFF, factored_spectrum, gram, principal_axes, shared_eigh
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import arrays_from_root
 from infdim_bayes.runtime.stored_names import stored_as
@@ -162,3 +164,49 @@ def conjugate_gradients(
     if count and negative_curvature is None:
         preconditioner = preconditioner.updated(directions[np.arange(count)], images[np.arange(count)])
     return CGResult(solution, count, size, negative_curvature, preconditioner)
+
+
+def block_conjugate_gradients(
+    operator: Operator,
+    loads: Block,
+    preconditioner: Operator,
+    mass: Operator,
+    limit: float,
+    room: float,
+    watch: Callable[[Block, float], None],
+) -> Block:
+    """Solve for several loads in one Krylov space (O'Leary 1980), for a positive definite operator.
+
+    Directions that depend on the others are dropped, so loads may converge at different times.
+
+    Args:
+        limit: The solve ends when the residuals' Frobenius norm, in the preconditioner's metric, is at most this; or
+            when rounding leaves no new direction.
+        room: So many of the first directions are kept, and all later ones are made conjugate to them. They hold the
+            largest eigenvalues, which rounding would otherwise bring back again and again.
+        watch: Is shown the solutions so far and that norm, before each product.
+    """
+    solutions, residuals = loads.space.zeros(loads.width), loads
+    earlier: list[tuple[Block, Block]] = []  # directions of unit curvature, and their images
+    while True:
+        guesses = preconditioner(residuals)
+        if (size := float(np.sqrt(abs(guesses.pair_columns(mass(residuals)).sum())))) <= limit:
+            return solutions
+        if not np.isfinite(size):
+            raise SolveError("a product with the Hessian is not finite")
+        watch(solutions, size)
+        for least in (0.0, 0.25):  # the second pass removes what rounding left of the first
+            for directions, images in earlier:
+                guesses = guesses - directions @ images.pair(mass(guesses))
+            guesses = principal_axes(guesses, mass, least)[0]
+        if not guesses.width:
+            return solutions
+        if sum(directions.width for directions, _ in earlier) > room:
+            earlier.pop()
+        images = operator(guesses)
+        curvatures, axes = shared_eigh(loads.space.comm, images.pair(mass(guesses)))
+        conjugate = axes / np.sqrt(np.maximum(curvatures, 1e-15 * curvatures[0]))
+        earlier.append((guesses @ conjugate, images @ conjugate))
+        for directions, images in earlier:
+            lengths = directions.pair(mass(residuals))
+            solutions, residuals = solutions + directions @ lengths, residuals - images @ lengths

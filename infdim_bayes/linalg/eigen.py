@@ -35,7 +35,9 @@ class Spectrum:
     log_det: float  # the sum of log(1 + value)
     effective_dimension: float  # the sum of value / (1 + value)
     log_det_error: float = 0.0  # the standard error, where the tail is estimated
-    left_out: float = 0.0  # the estimated trace of what a budget left out, which the sums above lack
+    left_out: float = (
+        0.0  # the estimated trace of what a budget or the memory left out, which the sums above lack
+    )
 
 
 @stored_as("Krylov", "basis", "matrix", "done", "products", "locked")
@@ -213,6 +215,18 @@ def nystrom_factor(tests: Block, images: Block, shift: float) -> Block:
     squares, axes = shared_eigh(tests.space.comm, scaled)
     kept = squares > 1e-12
     return images @ (axes[:, kept] / np.sqrt(squares[kept]) / sizes[:, None])
+
+
+def spectrum_below(krylov: Krylov, mass: Operator, tolerance: float) -> Spectrum:
+    """Return the spectrum of Nystrom's approximation on a Krylov space, for a positive semidefinite H."""
+    comm, done = krylov.basis.space.comm, krylov.done
+    shift = max(tolerance / 1000, 1e-13 * np.abs(krylov.matrix).max(initial=0.0))
+    values, rotation = shared_eigh(comm, (krylov.matrix[:done] + krylov.matrix[:done].T) / 2)
+    factor = krylov.matrix @ (rotation / np.sqrt(np.maximum(values, 0.0) + shift))
+    values, axes = shared_eigh(comm, factor @ factor.T)
+    values, kept = np.maximum(values, 0.0), values > tolerance / 2
+    sums = float(np.log1p(values).sum()), float(np.sum(values / (1 + values)))
+    return _union(krylov.locked, Spectrum(values[kept], krylov.basis @ axes[:, kept], *sums), mass)
 
 
 class _Lanczos:

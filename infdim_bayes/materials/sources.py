@@ -12,11 +12,10 @@ from infdim_bayes.core.distributions.base import Empirical, materials_of
 from infdim_bayes.core.distributions.combinations import Combinations
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
 from infdim_bayes.core.distributions.level_sets import LevelSet, level_sets_in
-from infdim_bayes.core.distributions.low_rank import Approximation, LowRankGaussian
-from infdim_bayes.core.distributions.marginals import marginal_variances
+from infdim_bayes.core.distributions.low_rank import Approximation
 from infdim_bayes.core.distributions.prior import Prior, volumes_of
 from infdim_bayes.errors import InputError
-from infdim_bayes.inference.gaussian.divergence import gaussian_of
+from infdim_bayes.inference.gaussian.divergence import variances_of
 from infdim_bayes.inference.gaussian_results import GaussianResult, as_result
 from infdim_bayes.inference.monte_carlo import MIN_DRAWS
 from infdim_bayes.inference.optimize.map_result import MapResult
@@ -176,8 +175,7 @@ def _stds(measure: GaussianMeasure, part: str, basis: Basis) -> Array:
     """Return the standard deviations of a part's Gaussian coordinate at the places."""
     if basis is None:
         return np.sqrt(Block(measure.space, measure.variances).by_part()[part].array[:, 0])
-    gaussian: LowRankGaussian = gaussian_of(measure, "the result")
-    return np.sqrt(marginal_variances(gaussian, Combinations(measure.space, part, basis))[0])
+    return np.sqrt(variances_of(measure, Combinations(measure.space, part, basis)))
 
 
 def _of_layers(measure: GaussianMeasure, part: str, thresholds: Array, basis: Basis) -> Array:

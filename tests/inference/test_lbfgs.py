@@ -44,25 +44,12 @@ def test_a_search_stops_when_asked_and_resumes(comm, folder, method):
     assert "NOT converged" in repr(ib.laplace(posterior, start=early, stop_after=0))
 
 
-@pytest.mark.split
-def test_a_budget_gives_upper_bounds_and_tells_what_is_left(comm, folder):
+def test_too_small_a_budget_is_exceeded_where_the_whole_spectrum_is_cheap(comm):
     posterior = resumable.problem(comm, n=8, std=0.002)
     exact = ib.laplace(posterior, tolerance=1e-8)
-    excesses = []
-    for budget in (8, 32):
-        before = posterior.model.counts.solves
-        result = ib.laplace(posterior, start=exact, budget=budget, checkpoint=folder / str(budget))
-        assert posterior.model.counts.solves - before <= 2 * budget + 3
-        excesses.append(whole(result.variance()) / whole(exact.variance()) - 1)
-        assert excesses[-1].min() > -1e-6
-        assert result.summary()["variances_are_upper_bounds"]
-        assert result.left_out > 0.3 * (exact.eigenvalues.sum() - result.eigenvalues.sum())
-    assert excesses[1].mean() < excesses[0].mean() / 2
-    again = ib.laplace(posterior, start=exact, budget=32, checkpoint=folder / "32")
-    with pytest.raises(ib.InputError, match="budget"):
-        ib.compare({"cut": again, "whole": exact})
-    assert again.left_out == pytest.approx(result.left_out)
-    assert ib.laplace(posterior, start=exact, budget=35).left_out == 0
+    result = ib.laplace(posterior, start=exact, budget=8)
+    assert result.left_out == result.variance_error == 0
+    assert_allclose(whole(result.variance()), whole(exact.variance()), rtol=0.01)
 
 
 def test_a_budget_that_suffices_gives_the_exact_result():

@@ -221,7 +221,10 @@ def test_checkpoints_of_format_1_open_in_the_middle_of_each_stage(tmp_path, name
     """They were cut short on 2 ranks, by tests/stored/make_stages.py."""
     shutil.unpack_archive(ROOT / "tests" / "stored" / "stages-1.tar.xz", tmp_path, filter="data")
     assert any(resumable.STAGES[name] in path.read_text() for path in (tmp_path / name).glob("*.json"))
-    result, stored = resumable.run(name, MPI.COMM_SELF, tmp_path / name), np.load(tmp_path / f"{name}.npy")
+    result = resumable.run(name, MPI.COMM_SELF, tmp_path / name)
+    stored = np.load(
+        tmp_path / f"{'jacobian' if name == 'budget' else name}.npy"
+    )  # a budget then gave bounds
     assert_allclose(result[:128], stored[:128], rtol=1e-3, atol=1e-3)  # the mean and the variance
 
 

@@ -175,3 +175,12 @@ def test_precise_data_in_single_precision_are_recognised_and_checked(folder):
     posterior.model.rays *= 1.01
     with pytest.raises(ib.InputError, match="model"):
         ib.load(folder, posterior)
+
+
+def test_check_model_tests_the_rows(comm, monkeypatch):
+    posterior = arrivals.problem(ib.groups(comm.size, comm), n=3, traces=8)
+    extend.check_model(posterior.model, ib.Positive(posterior.prior))
+    blocks = arrivals.Point.blocks
+    monkeypatch.setattr(arrivals.Point, "blocks", lambda self, *given: list(blocks(self, *given))[1:])
+    with pytest.raises(ib.SolveError, match="JacobianRows"):
+        extend.check_model(posterior.model, posterior.prior)

@@ -5,12 +5,14 @@ are taken against the prior, so they stay finite as the mesh is refined, and non
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
 
+from infdim_bayes.core.distributions.combinations import Combinations
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
 from infdim_bayes.core.distributions.marginals import marginal_variances
 from infdim_bayes.core.distributions.prior import Prior
@@ -142,12 +144,22 @@ class Approximation(GaussianMeasure):
         return prior.root(self.gaussian.power(prior.white_noise(key, numbers), -0.5))
 
     def _marginal_transform(self) -> Transform:
-        numbers = range(CORRELATION_DRAWS)
-        return super()._marginal_transform().correlated_like(lambda: self.fluctuations(Key(0), numbers).array)
+        return super()._marginal_transform().correlated_like(lambda: self._some_fluctuations().array)
+
+    def _some_fluctuations(self) -> Block:
+        return self.fluctuations(Key(0), range(CORRELATION_DRAWS))
 
     def compute_variances(self) -> Array:
-        variances, self.variance_error = marginal_variances(self.gaussian)
+        variances, self.variance_error = self.marginal_variances()
         return variances
+
+    def marginal_variances(self, combinations: Combinations | None = None) -> tuple[Array, float]:
+        """Return this rank's variances of x, or of these combinations of it, and their relative error. Collective."""
+        return marginal_variances(self.gaussian, combinations)
+
+    def gaussian_for(self, gradients: Callable[[], Block]) -> LowRankGaussian:
+        """Return a `gaussian` with this distribution's covariances of the functionals with these whitened gradients."""
+        return self.gaussian
 
     def untransformed(self) -> Self:
         plain = copy.copy(self)

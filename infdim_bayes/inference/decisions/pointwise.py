@@ -15,12 +15,10 @@ from infdim_bayes.core.distributions.base import Distribution, Empirical
 from infdim_bayes.core.distributions.combinations import Combinations, selection
 from infdim_bayes.core.distributions.composite_priors import JointPrior
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
-from infdim_bayes.core.distributions.low_rank import LowRankGaussian
-from infdim_bayes.core.distributions.marginals import marginal_variances
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.distributions.transforms import Transform
 from infdim_bayes.errors import InputError
-from infdim_bayes.inference.gaussian.divergence import gaussian_of
+from infdim_bayes.inference.gaussian.divergence import gaussian_of, variances_of
 from infdim_bayes.inference.monte_carlo import MIN_DRAWS
 from infdim_bayes.inference.results import INTERVAL
 from infdim_bayes.inference.stored_fields import StoredFields
@@ -69,9 +67,9 @@ def statistics_at(
             draws = distribution.sample(COUPLED_DRAWS, seed=0).block
             statistics = _of_draws(draws, np.ones(COUPLED_DRAWS), nodal["std"], between)
         elif transform:
-            statistics = _transformed(gaussian, distribution.center, transform, between)
+            statistics = _transformed(distribution, transform, between)
         else:
-            std, mean = np.sqrt(marginal_variances(gaussian, between)[0]), columns["mean"][rows]
+            std, mean = np.sqrt(variances_of(distribution, between)), columns["mean"][rows]
             statistics = np.array([std, *(mean + ndtri(level) * std for level in INTERVAL.values())])
     elif isinstance(distribution, Empirical | StoredFields) and len(distribution.draws) >= MIN_DRAWS:
         statistics = _of_draws(distribution.draws.block, distribution.weights, nodal["std"], between)
@@ -126,9 +124,7 @@ def _of_draws(draws: Block, draw_weights: Array, std: Block, points: Combination
     return statistics
 
 
-def _transformed(
-    gaussian: LowRankGaussian, centre: Block, transform: Transform, points: Combinations
-) -> Array:
+def _transformed(gaussian: GaussianMeasure, transform: Transform, points: Combinations) -> Array:
     """Return the std and the interval's ends, by row, of combinations of transformed nodal values.
 
     The joint Gaussian of each cell's nodes is integrated by quasi-Monte Carlo. That gives the interval and the
@@ -142,7 +138,7 @@ def _transformed(
     nodes = nodes[np.argsort(labels[:, 0])]
     at_nodes = Combinations(space, points.part, selection(nodes, size))
     weights = points.weights[:, nodes].sorted_indices()
-    means, transform = at_nodes(centre)[:, 0], transform.on_rows(at_nodes.of_rows)
+    means, transform = at_nodes(gaussian.center)[:, 0], transform.on_rows(at_nodes.of_rows)
     covariance = _cell_covariances(gaussian, at_nodes, weights)
     stds = np.sqrt(transform.moments(means, covariance.diagonal())[1])
 
@@ -174,12 +170,12 @@ def _transformed(
 
 
 def _cell_covariances(
-    gaussian: LowRankGaussian, nodes: Combinations, weights: scipy.sparse.csr_array
+    gaussian: GaussianMeasure, nodes: Combinations, weights: scipy.sparse.csr_array
 ) -> scipy.sparse.csr_array:
     """Return the covariances of the `nodes` that share a row of `weights`, from the variances of their differences."""
     pairs = scipy.sparse.triu(abs(weights).T @ abs(weights), 1, format="coo")
     rows = scipy.sparse.vstack([nodes.weights, nodes.weights[pairs.row] - nodes.weights[pairs.col]], "csr")
-    variances = marginal_variances(gaussian, Combinations(nodes.space, nodes.part, rows))[0]
+    variances = variances_of(gaussian, Combinations(nodes.space, nodes.part, rows))
     own, of_differences = np.split(variances, [nodes.count])
     pairs.data = (own[pairs.row] + own[pairs.col] - of_differences) / 2
     return (pairs + pairs.T + scipy.sparse.diags_array(own)).tocsr()

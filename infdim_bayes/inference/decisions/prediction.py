@@ -17,7 +17,6 @@ from infdim_bayes.errors import InputError
 from infdim_bayes.inference.decisions.control_variates import SampledScalar, ScalarDistribution
 from infdim_bayes.inference.decisions.skew import skew_of
 from infdim_bayes.inference.decisions.taylor_model import Polynomial, Quantity
-from infdim_bayes.inference.gaussian.divergence import gaussian_of
 from infdim_bayes.inference.gaussian.laplace import LaplaceApproximation
 from infdim_bayes.inference.monte_carlo import MIN_DRAWS, BatchMeans, MonteCarloResult
 from infdim_bayes.inference.records import Record
@@ -89,7 +88,7 @@ def predict(
         )
     if isinstance(distribution, MonteCarloResult):
         return _from_kept_draws(distribution, quantity, log)
-    given = Quantity(gaussian_of(distribution, "the distribution"), quantity, log)
+    given = Quantity.under(distribution, quantity, log)
     key = Stream.PREDICTION.key(seed)
     converged = distribution.converged if isinstance(distribution, Result) else True
     laplace = distribution if isinstance(distribution, LaplaceApproximation) else None

@@ -16,7 +16,6 @@ from infdim_bayes.core.posterior import Posterior
 from infdim_bayes.errors import InputError
 from infdim_bayes.inference.decisions.design_criterion import Criterion
 from infdim_bayes.inference.decisions.taylor_model import Quantity
-from infdim_bayes.inference.gaussian.divergence import gaussian_of
 from infdim_bayes.inference.records import Record
 from infdim_bayes.inference.restart.packing import record_of_state, state_in
 from infdim_bayes.inference.results import Result
@@ -136,7 +135,7 @@ def design_sensors(
             parameter.
         SolveError: If a model fails at the mean or at a draw.
     """
-    readings = Quantity(gaussian_of(distribution, "the distribution"), candidates)
+    readings = Quantity.under(distribution, candidates)
     size, comm = readings.forward.size, readings.forward.world
     noise = finite_array("std", std)
     if noise.shape not in ((), (size,)) or noise.min() <= 0:

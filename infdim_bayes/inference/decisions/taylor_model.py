@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from infdim_bayes.core.distributions.low_rank import LowRankGaussian
+from infdim_bayes.core.distributions.low_rank import Approximation, LowRankGaussian
 from infdim_bayes.core.models.base import Linearization, Model
 from infdim_bayes.core.models.transformed import bound
 from infdim_bayes.core.sensors import SensorTable
 from infdim_bayes.errors import InputError, SolveError
+from infdim_bayes.inference.gaussian.divergence import gaussian_of
 from infdim_bayes.linalg.blocks import Block, slices
 from infdim_bayes.linalg.eigen import axes_beyond, shared_eigh
 from infdim_bayes.linalg.random import Key
@@ -35,6 +36,19 @@ class Quantity:
         self.gaussian, self.prior, self._is_log = gaussian, gaussian.prior, is_log
         self.forward = bound(model, gaussian.prior)
         self.centre = self.prior.center + self.prior.root(gaussian.mean_position)
+
+    @staticmethod
+    def under(distribution: object, model: Model, is_log: bool = False) -> "Quantity":
+        """Return the quantity for a user's Gaussian, with the right covariances of its outputs to first order."""
+        quantity = Quantity(gaussian_of(distribution, "the distribution"), model, is_log)
+
+        def gradients() -> Block:
+            with quantity.forward.at(quantity.centre) as here:
+                return quantity.gaussian.power(quantity.gradients(here), 0.5)
+
+        if isinstance(distribution, Approximation):
+            quantity.gaussian = distribution.gaussian_for(gradients)
+        return quantity
 
     def sensor_table(self) -> pd.DataFrame:
         """Return what describes each output, such as its sensor's name and place."""

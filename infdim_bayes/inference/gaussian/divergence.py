@@ -6,8 +6,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import entr, rel_entr
 
+from infdim_bayes.core.distributions.combinations import Combinations
 from infdim_bayes.core.distributions.gaussian import GaussianMeasure
 from infdim_bayes.core.distributions.low_rank import Approximation, LowRankGaussian
+from infdim_bayes.core.distributions.marginals import marginal_variances
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.distributions.transforms import NODES, WEIGHTS
 from infdim_bayes.errors import InputError
@@ -110,6 +112,13 @@ def gaussian_of(given: object, name: str) -> LowRankGaussian:
         "Pass a Gaussian, such as its base or the result of variational. predict also takes sample(prior, ...)",
     )
     return LowRankGaussian.of_prior(given)
+
+
+def variances_of(given: object, combinations: Combinations) -> Array:
+    """Return this rank's variances of combinations of a prior's or an approximation's Gaussian coordinate."""
+    if isinstance(given, Approximation):
+        return given.marginal_variances(combinations)[0]
+    return marginal_variances(gaussian_of(given, "the result"), combinations)[0]
 
 
 def relative_to(prior: Prior, given: object, name: str) -> LowRankGaussian:

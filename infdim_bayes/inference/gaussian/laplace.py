@@ -1,20 +1,32 @@
 """The Laplace approximation: the Gaussian at the MAP point whose precision is the cost's Hessian."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, Self
 
+from infdim_bayes.core.distributions.combinations import Combinations
 from infdim_bayes.core.distributions.level_sets import level_sets_in
 from infdim_bayes.core.distributions.low_rank import LowRankGaussian
 from infdim_bayes.core.posterior import Posterior, require_posterior
 from infdim_bayes.errors import InputError
+from infdim_bayes.inference.gaussian.partial_spectrum import spectrum_and_draws
 from infdim_bayes.inference.gaussian.smoothness import require_smoothness
+from infdim_bayes.inference.gaussian.solved_draws import (
+    SolvedDraws,
+    point_for_solves,
+    sharpened,
+    solved_draws,
+    width_of_solves,
+)
 from infdim_bayes.inference.gaussian_results import GaussianResult, recorded_gaussian
 from infdim_bayes.inference.optimize.find_map import Method, search
-from infdim_bayes.inference.optimize.hessian_spectrum import misfit_spectrum, spectrum_within
 from infdim_bayes.inference.optimize.map_result import CentredOnMap, MapResult
 from infdim_bayes.inference.records import Record
 from infdim_bayes.inference.restart.checkpoint import Checkpointer, Destination
 from infdim_bayes.inference.results import Start
+from infdim_bayes.linalg.blocks import Block, slices
 from infdim_bayes.linalg.eigen import Spectrum
+from infdim_bayes.linalg.random import Key
 from infdim_bayes.runtime.checks import Array, positive_number, whole_number
 from infdim_bayes.runtime.progress import Progress
 
@@ -48,7 +60,8 @@ def laplace(
         rtol: The tolerance of the search for the MAP point, as for `find_map`.
         tolerance: A bound on the relative error that truncating the spectrum leaves in any variance.
         max_rank: Stop with an error if the tolerance needs more eigenpairs than this.
-        budget: The most Hessian products for the spectrum. If they are too few, the variances are upper bounds.
+        budget: The most Hessian products for the spectrum. If they are too few, it is completed after all, or else the
+            variances are estimated from draws, whichever costs less. That work comes on top.
         method: The method of the search, as for `find_map`.
         max_iterations: The most steps of the search before it fails, as for `find_map`.
         stop_after: The number of steps after which the search ends with no error, as for `find_map`.
@@ -86,18 +99,16 @@ def laplace(
         posterior, "Use find_map for the MAP point, and sample, smc or variational for its uncertainty"
     )
     steps = Checkpointer(checkpoint, "map", posterior)
-    checkpointer = Checkpointer(
-        checkpoint, f"spectrum-{'budget' if budget else hessian}", posterior, settings, steps
-    )
+
+    def checkpointer(stage: str) -> Checkpointer:
+        return Checkpointer(checkpoint, stage, posterior, settings, steps)
+
     result, here = search(posterior, start, rtol, max_iterations, progress, steps, method, stop_after)
     recycling = posterior.prior.space.recycling_memory()
-    with here, checkpointer, recycling, Progress(posterior.comm, "Laplace", progress) as report:
-        if budget is None:
-            spectrum = misfit_spectrum(here, hessian, tolerance, max_rank, report, checkpointer)
-        else:
-            spectrum = spectrum_within(here, budget, tolerance, report, checkpointer)
+    with here, recycling, Progress(posterior.comm, "Laplace", progress) as report:
+        spectrum, draws = spectrum_and_draws(here, hessian, tolerance, max_rank, budget, report, checkpointer)
         report.update(1.0, f"{len(spectrum.values)} eigenpairs")
-        approximation = LaplaceApproximation(result, spectrum, hessian, float(tolerance))
+        approximation = LaplaceApproximation(result, spectrum, hessian, float(tolerance), draws=draws)
         if approximation.is_complete:
             require_smoothness(here, approximation)
     return approximation
@@ -115,7 +126,8 @@ def require_laplace(posterior: Posterior, remedy: str) -> None:
 class LaplaceApproximation(CentredOnMap, GaussianResult):
     """The Gaussian that `laplace` gives. It has a prior's methods, such as `std()` and `sample()`.
 
-    Its precision is the prior's plus the misfit's Hessian at the MAP point.
+    Its precision is the prior's plus the misfit's Hessian at the MAP point. Where a part of that is `left_out`, the
+    variances are estimates with a `variance_error`, and each draw takes a solve with the whole Hessian.
 
     Attributes:
         mean: The mean of the parameter. Without a transform it is the MAP point.
@@ -136,6 +148,8 @@ class LaplaceApproximation(CentredOnMap, GaussianResult):
         hessian: str,
         tolerance: float,
         variances: Array | None = None,
+        *,
+        draws: Block | None = None,
     ) -> None:
         self.map = result
         self.posterior = result.posterior
@@ -145,16 +159,46 @@ class LaplaceApproximation(CentredOnMap, GaussianResult):
         self.tolerance = tolerance
         self.settings = result.settings | {"hessian": hessian, "tolerance": tolerance}
         gaussian = LowRankGaussian(self.posterior.prior, result.whitened, spectrum.values, spectrum.vectors)
+        self._draws = SolvedDraws(gaussian, draws) if draws else None
+        variances, error = self._draws.marginal_variances() if self._draws else (variances, None)
         super().__init__(gaussian, variances)
+        self.variance_error = error or self.variance_error
+
+    def marginal_variances(self, combinations: Combinations | None = None) -> tuple[Array, float]:
+        return (self._draws or super()).marginal_variances(combinations)
+
+    def fluctuations(self, key: Key, numbers: range) -> Block:
+        if not (self._draws and numbers):
+            return super().fluctuations(key, numbers)
+        with point_for_solves(self.posterior, self.map.whitened, self.left_out) as here:
+            parts = slices(len(numbers), width_of_solves(here))
+            draws = [solved_draws(here, self._draws.known, key, numbers[part]) for part in parts]
+        return self.posterior.prior.shift(Block.join(draws))
+
+    def _some_fluctuations(self) -> Block:
+        return (
+            self.posterior.prior.shift(self._draws.whitened) if self._draws else super()._some_fluctuations()
+        )
+
+    def example_draws(self, count: int) -> Block:
+        if not self._draws:
+            return super().example_draws(count)
+        return self.physical(self.center + self._some_fluctuations()[:count])
+
+    def gaussian_for(self, gradients: Callable[[], Block]) -> LowRankGaussian:
+        if not self._draws:
+            return self.gaussian
+        with point_for_solves(self.posterior, self.map.whitened, self.left_out) as here:
+            return replace(sharpened(here, self._draws.known, gradients()), prior=self.gaussian.prior)
 
     @property
     def left_out(self) -> float:
-        """The estimated sum of the eigenvalues that a `budget` left out. It is 0 without one."""
+        """The estimated sum of the eigenvalues that a `budget` or the memory left out. It is usually 0."""
         return self.spectrum.left_out
 
     @property
     def is_complete(self) -> bool:
-        """Whether the search for the MAP point converged, and no `budget` cut the spectrum short."""
+        """Whether the search for the MAP point converged, and nothing is `left_out` of the spectrum."""
         return self.converged and not self.left_out
 
     @property
@@ -186,7 +230,13 @@ class LaplaceApproximation(CentredOnMap, GaussianResult):
         }
         if self.left_out:
             bounds = {"kl_at_least": self.kl, "log_evidence_at_most": self.log_evidence}
-            return numbers | {"left_out": self.left_out, "variances_are_upper_bounds": True} | bounds
+            # An earlier release stored the variances of the known part alone.
+            variances = (
+                {"variance_draws": self._draws.whitened.width}
+                if self._draws
+                else {"variances_are_upper_bounds": True}
+            )
+            return numbers | {"left_out": self.left_out} | variances | bounds
         return numbers | {
             "effective_dimension": self.spectrum.effective_dimension,
             "kl": self.kl,
@@ -197,6 +247,8 @@ class LaplaceApproximation(CentredOnMap, GaussianResult):
 
     def to_record(self) -> Record:
         own = Record({self.kind: {"hessian": self.hessian, "tolerance": self.tolerance}})
+        if self._draws:
+            own.vectors["variance_draws"] = self._draws.whitened
         spectrum = Record.of_fields("spectrum", self.spectrum, "values", "vectors")
         return super().to_record() | self.map.to_record() | spectrum | own
 
@@ -205,4 +257,7 @@ class LaplaceApproximation(CentredOnMap, GaussianResult):
         gaussian, variances = recorded_gaussian(record, posterior.prior)
         spectrum = record.instance_of(Spectrum, "spectrum", values=gaussian.values, vectors=gaussian.vectors)
         own, fit = record.numbers[cls.kind], MapResult.from_record(record, posterior)
-        return cls(fit, spectrum, own["hessian"], own["tolerance"], variances)._as_recorded(record)
+        draws = record.vectors.get("variance_draws")
+        return cls(fit, spectrum, own["hessian"], own["tolerance"], variances, draws=draws)._as_recorded(
+            record
+        )

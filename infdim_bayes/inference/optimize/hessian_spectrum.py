@@ -9,10 +9,11 @@ import numpy as np
 
 from infdim_bayes.core.distributions.prior import Prior
 from infdim_bayes.core.posterior import Curvature, Evaluation, Posterior
-from infdim_bayes.inference.optimize.whole_hessian.route import WholeHessian
+from infdim_bayes.inference.optimize.whole_hessian.route import WholeHessian, memory_of_a_rank
 from infdim_bayes.inference.restart.checkpoint import Checkpointer
 from infdim_bayes.linalg.blocks import SLICE_WIDTH, Block, Space, slices
 from infdim_bayes.linalg.eigen import (
+    BLOCK_WIDTH,
     STIFF,
     Krylov,
     Spectrum,
@@ -20,6 +21,7 @@ from infdim_bayes.linalg.eigen import (
     factored_spectrum,
     krylov_spectrum,
     nystrom_factor,
+    spectrum_below,
 )
 from infdim_bayes.linalg.random import Stream
 from infdim_bayes.linalg.solvers.tolerance import solve_tolerance
@@ -60,7 +62,7 @@ def _products_for_adjoint_rows(posterior: Posterior) -> float:
     return forward.size / forward.costs.gauss_newton_product if data_space_fits(posterior) else np.inf
 
 
-def whole_hessian(here: Evaluation, kind: Curvature, tolerance: float) -> WholeHessian | None:
+def _whole_hessian(here: Evaluation, kind: Curvature, tolerance: float) -> WholeHessian | None:
     """Return the way to the whole Hessian by the model's own rows, if that serves and is cheaper than by adjoints."""
     whole = WholeHessian.at(here, kind)
     is_best = (
@@ -69,6 +71,22 @@ def whole_hessian(here: Evaluation, kind: Curvature, tolerance: float) -> WholeH
         and whole.resolves(tolerance)
     )
     return whole if is_best else None
+
+
+def _most_lanczos_vectors(posterior: Posterior) -> float:
+    """Return the w at which three times w vectors and five matrices of that order fill a rank's memory."""
+    rows = 3 * posterior.prior.space.size / posterior.prior.space.comm.size
+    return (np.sqrt(rows**2 + 20 * memory_of_a_rank(posterior) / 8) - rows) / 10
+
+
+def products_for_the_spectrum(here: Evaluation, tolerance: float) -> float:
+    """Return the most Gauss-Newton products that the complete spectrum may cost, or infinity if it may not fit."""
+    posterior, whole = here.posterior, _whole_hessian(here, "gauss_newton", tolerance)
+    by_lanczos = min(posterior.prior.space.size, posterior.forward.size) + 2 * BLOCK_WIDTH
+    return min(
+        whole.spectrum_cost if whole else _products_for_adjoint_rows(posterior),
+        by_lanczos if by_lanczos <= _most_lanczos_vectors(posterior) else np.inf,
+    )
 
 
 @dataclass
@@ -185,12 +203,17 @@ def misfit_spectrum(
     max_rank: int | None = None,
     progress: Progress | None = None,
     checkpointer: Checkpointer | None = None,
+    *,
+    may_stop: bool = False,
 ) -> Spectrum:
     """Return the spectrum of the misfit's whitened Hessian, from the whole Jacobian or by block Lanczos.
 
     The first route costs one solve for each datum, or what the model states for its own rows, and the second two a
     source for each product. The number of products depends on the rank, which is not known beforehand. So with many
     data Lanczos goes first, and gives way once it has spent what the Jacobian would cost.
+
+    Args:
+        may_stop: Whether to give a part of the spectrum, with the trace that is `left_out`, once the memory is full.
     """
     posterior, prior, data = here.posterior, here.posterior.prior, here.posterior.forward.size
     report, log = (
@@ -201,18 +224,19 @@ def misfit_spectrum(
     if state and prior.norm(state["whitened"] - here.whitened) > 0:
         state = {}  # the search has gone on since
     groups = posterior.forward.groups.count
+    last: Krylov | None = None
 
     def keep(**now: Any) -> None:
         now |= {"whitened": here.whitened, "groups": groups}
         log.save_if_due(lambda: now, is_last="spectrum" in now)
 
     def proceed(krylov: Krylov, unresolved: float) -> bool:
-        nonlocal largest
-        largest = max(largest, unresolved)
+        nonlocal largest, last
+        largest, last = max(largest, unresolved), krylov
         text = f"{krylov.products} Hessian products, unresolved {unresolved:.1e}"
         report.update(decades(largest, unresolved, tolerance / 6), text)
         keep(krylov=krylov)
-        return krylov.products < budget
+        return krylov.products < budget and krylov.basis.width < room
 
     def show(factor: Block) -> None:
         report.count(factor.width, data, "rows of the Jacobian")
@@ -220,10 +244,11 @@ def misfit_spectrum(
 
     if "spectrum" in state:
         return state["spectrum"]
-    spectrum, whole = None, whole_hessian(here, kind, tolerance)
+    spectrum, whole = None, _whole_hessian(here, kind, tolerance)
     budget = (
         whole.spectrum_cost if whole else np.inf if kind == "full" else _products_for_adjoint_rows(posterior)
     )
+    room = max(_most_lanczos_vectors(posterior), 2 * BLOCK_WIDTH) if may_stop else np.inf
     if "factor" not in state and budget > min(TYPICAL_PRODUCTS, prior.space.size):
         solves = _Solves(posterior, tolerance / 10)
         spectrum = krylov_spectrum(
@@ -235,7 +260,12 @@ def misfit_spectrum(
             proceed,
             state.get("krylov"),
         )
-    if spectrum is None and whole:
+    if spectrum is None and last is not None and budget == np.inf:
+        spectrum = spectrum_below(last, prior.mass, tolerance)
+        spectrum = replace(
+            spectrum, left_out=_trace_beyond(here, spectrum, last.basis[: last.done], tolerance)
+        )
+    elif spectrum is None and whole:
         spectrum = whole.spectrum(tolerance, max_rank, report)
     elif spectrum is None:
         earlier = state.get("factor") if state.get("groups") == groups else None
@@ -243,6 +273,24 @@ def misfit_spectrum(
         spectrum = _spectrum_of(factor, prior, tolerance, max_rank)
     keep(spectrum=spectrum)
     return spectrum
+
+
+def _probes_beyond(prior: Prior, basis: Block, numbers: range) -> Block:
+    """Return white noise without its part along an orthonormal basis, on which an approximation misses nothing.
+
+    The large eigenvalues there would swamp the estimate of what it does miss with rounding.
+    """
+    noise = prior.white_noise(Stream.SPECTRUM.key(), numbers)
+    for _ in range(2):
+        noise = noise - prior.mass(basis @ basis.pair(noise))
+    return noise
+
+
+def _trace_beyond(here: Evaluation, spectrum: Spectrum, basis: Block, tolerance: float) -> float:
+    """Estimate the trace of the Gauss-Newton Hessian less the `spectrum`, which agree on the `basis`."""
+    noise = _probes_beyond(here.posterior.prior, basis, range(2**20, 2**20 + 8))  # none that Lanczos has met
+    known = spectrum.values @ spectrum.vectors.pair(noise) ** 2
+    return max(float(np.mean(here.curvature(noise, "gauss_newton").pair_columns(noise) - known)), tolerance)
 
 
 def spectrum_within(
@@ -254,8 +302,6 @@ def spectrum_within(
     to estimate the trace of what the others missed.
     """
     posterior, prior = here.posterior, here.posterior.prior
-    if _products_for_adjoint_rows(posterior) <= budget or WholeHessian.at(here, "gauss_newton"):
-        return misfit_spectrum(here, "gauss_newton", tolerance, None, report, checkpointer)
     state, solves = checkpointer.resume() or {}, _Solves(posterior, tolerance / 10)
     if not state or prior.norm(state["whitened"] - here.whitened) > 0:
         empty = prior.space.zeros(0)
@@ -278,11 +324,7 @@ def spectrum_within(
         extend(prior.mass(fresh))
     if "first_probe" not in state:
         state["first_probe"] = state["tests"].width
-        # Nothing is missed along the basis, and its large eigenvalues would swamp the estimate with rounding.
-        noise = prior.white_noise(Stream.SPECTRUM.key(), range(width, width + probes))
-        for _ in range(2):
-            noise = noise - prior.mass(state["basis"] @ state["basis"].pair(noise))
-        extend(noise)
+        extend(_probes_beyond(prior, state["basis"], range(width, width + probes)))
     tests, images, first = state["tests"], state["images"], state["first_probe"]
     if first > width and tests.pair_columns(images).max() > STIFF:
         # The first noise mixes all eigenvalues, so its images have lost the small ones to rounding.

@@ -23,6 +23,8 @@ from infdim_bayes.runtime.collectives import all_ranks, collective_errors
 
 AGREEMENT = 1e-6
 """The relative difference allowed between two routes to one number. It leaves room for iterative solvers."""
+ROW_AGREEMENT, ROW_MEMORY = 0.02, 2**30
+"""The relative error that offered rows may have, and the bytes that they may take."""
 NOISE_DRAWS = 512
 """So many draws estimate a variance to 6 %. Five such errors are allowed."""
 
@@ -34,8 +36,9 @@ def check_model(
     """Test a model against all that the algorithms assume of it. All ranks call this together.
 
     It tests the shapes and kinds of all results; that the ranks agree; that a block is treated as its columns are;
-    that a linearisation stays valid while another is made; the adjoint identity (the dot-product test); and the
-    first and second derivatives, by Taylor's remainders. Run it on a coarse mesh, on one rank and on several.
+    that a linearisation stays valid while another is made; the adjoint identity (the dot-product test); any
+    `jacobian_rows`; and the first and second derivatives, by Taylor's remainders. Run it on a coarse mesh, on one rank
+    and on several.
 
     Args:
         model: The model to test.
@@ -71,6 +74,7 @@ def check_model(
             :, None
         ]
         _check_first_derivatives(forward, here, directions, weights)
+        _check_rows(forward, here, directions)
         with forward.at(point + 0.1 * directions[0], here):
             again = here.jacobian(directions)
         fault = "Forward.at changes an earlier Linearization; each must own its state and its matrices"
@@ -113,6 +117,26 @@ def _check_first_derivatives(
     _require_equal(
         comm, gradient.pair(directions), pairs[:1], "Pullback.gradient is not the transpose of its weights"
     )
+
+
+def _check_rows(forward: Forward, here: Linearization, directions: Block) -> None:
+    """Compare the rows that a model offers with its tangent. They may be less accurate than that."""
+    for offer in here.jacobian_rows():
+        found = np.zeros((forward.size, directions.width))
+        for block in offer.blocks(forward.groups, 1, max(offer.costs.memory, ROW_MEMORY)):
+            entries = block.entries.reshape(
+                block.entries.shape[0] * block.entries.shape[1], offer.space.local_size
+            )
+            terms = offer.pull(Block(offer.space, entries.T, dual=True)).pair(directions)
+            terms = terms.reshape(*block.entries.shape[:2], directions.width)
+            changes = terms if block.mixing is None else block.mixing @ terms
+            found[block.rows[block.rows >= 0]] += changes[block.rows >= 0]
+        exact = here.jacobian(directions)[offer.data]
+        error = np.linalg.norm(forward.groups.summed(found)[offer.data] - exact) / (
+            np.linalg.norm(exact) or 1.0
+        )
+        fault = f"JacobianRows.blocks differ from Linearization.jacobian by {error:.1e}, relatively"
+        _require(forward.comm, bool(error <= ROW_AGREEMENT), fault)
 
 
 def check_prior(prior: Prior | Mapping[str, Prior], *, seed: int = 0) -> None:

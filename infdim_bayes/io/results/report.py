@@ -223,6 +223,11 @@ def _findings(scene: Scene, about: dict[str, Any]) -> Iterator[Finding]:
         yield Finding("open", "How much do the data tell?", answer)
     if "left_out" in summary:
         answer = "No. The budget ended first, so the spreads shown are upper bounds."
+        if "variance_draws" in summary:
+            answer = (
+                f"Yes, but the spreads shown are estimated from {summary['variance_draws']} draws. Each has a "
+                f"standard error of up to {50 * summary['variance_error']:.0f} %."
+            )
         yield Finding("open", "Was all information in the data used?", answer)
     question = "Can the uncertainty be trusted?"
     if "grade" in assessment:

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from infdim_bayes.core.models.jacobian_rows import JacobianRows
-from infdim_bayes.core.posterior import Curvature, Evaluation
+from infdim_bayes.core.posterior import Curvature, Evaluation, Posterior
 from infdim_bayes.errors import SolveError
 from infdim_bayes.inference.optimize.whole_hessian.factors import (
     low_rank_factor,
@@ -75,8 +75,7 @@ class WholeHessian:
         is_other = np.ones(forward.size, bool)
         for offer in offers:
             is_other[offer.data.start : offer.data.stop] = False
-        world, size = working_groups(here.posterior).world_of(forward.comm), here.whitened.space.size
-        memory = MEMORY_SHARE * memory_of(world) / world.size
+        memory, size = memory_of_a_rank(here.posterior), here.whitened.space.size
         needed = max(
             8 * MATRICES * size**2, _bytes_of_sums(size, offers) + max(each.costs.memory for each in offers)
         )
@@ -206,6 +205,12 @@ class WholeHessian:
         weighted = weights @ rows.T
         for part in slices(len(matrix) if len(others) else 0, ROWS_AT_ONCE):
             matrix[:, part] += rows @ weighted[:, part]
+
+
+def memory_of_a_rank(posterior: Posterior) -> float:
+    """Return the bytes that a rank may take for the Hessian. Collective."""
+    world = working_groups(posterior).world_of(posterior.forward.comm)
+    return MEMORY_SHARE * memory_of(world) / world.size
 
 
 def _bytes_of_sums(size: int, offers: Sequence[JacobianRows]) -> float:
