@@ -43,7 +43,9 @@ def assert_estimates(variances, exact, error):
     assert abs(ratios.mean() - 1) < error / 2
 
 
-@pytest.mark.parametrize("budget", [pytest.param(8, marks=pytest.mark.split), None])
+@pytest.mark.parametrize(
+    "budget", [pytest.param(8, marks=pytest.mark.split), pytest.param(None, marks=pytest.mark.thorough)]
+)
 def test_variances_are_estimated_with_their_error(comm, folder, problem, exact, budget):
     result = at_the_mean(problem(comm), budget=budget)
     summary, bounds = result.summary(), Approximation(result.gaussian)
@@ -92,6 +94,7 @@ def test_draws_points_and_predictions_take_in_what_was_left_out(comm, problem, e
     assert_allclose(ours, theirs, rtol=0.01)
 
 
+@pytest.mark.thorough
 def test_the_draws_resume_and_a_solve_that_does_not_end_is_an_error(
     comm, folder, monkeypatch, problem, exact
 ):
@@ -120,6 +123,7 @@ def test_the_solves_end_with_no_room_for_their_directions(monkeypatch, problem):
     assert 0 < energies.mean() < 0.02**2
 
 
+@pytest.mark.thorough
 def test_draws_give_way_to_the_complete_spectrum_once_they_have_cost_as_much(monkeypatch, exact):
     monkeypatch.setattr(partial_spectrum, "products_for_the_spectrum", lambda *_: 257)
     monkeypatch.setattr(solved_draws, "SOLVE_ERROR", 0.0)
@@ -128,6 +132,7 @@ def test_draws_give_way_to_the_complete_spectrum_once_they_have_cost_as_much(mon
     assert posterior.model.counts.solves > 2 * 257
 
 
+@pytest.mark.thorough
 def test_stored_bounds_open_and_are_still_called_bounds(comm, folder):
     complete = at_the_mean(arrivals.problem(comm))
     ib.save(

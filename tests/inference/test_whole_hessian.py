@@ -166,6 +166,7 @@ def test_newton_takes_the_rows_as_its_preconditioner():
     assert posterior.model.strides
 
 
+@pytest.mark.thorough
 def test_precise_data_in_single_precision_are_recognised_and_checked(folder):
     posterior = arrivals.problem(MPI.COMM_SELF, std=1e-5, rounds=True)
     result, folder = ib.find_map(posterior), folder / str(MPI.COMM_WORLD.rank)

@@ -165,7 +165,9 @@ class LaplaceApproximation(CentredOnMap, GaussianResult):
         self.variance_error = error or self.variance_error
 
     def marginal_variances(self, combinations: Combinations | None = None) -> tuple[Array, float]:
-        return (self._draws or super()).marginal_variances(combinations)
+        if self._draws:
+            return self._draws.marginal_variances(combinations)
+        return super().marginal_variances(combinations)
 
     def fluctuations(self, key: Key, numbers: range) -> Block:
         if not (self._draws and numbers):
