@@ -115,5 +115,5 @@ def test_harder_problems_need_shorter_cells_in_any_units():
     assert_allclose(longest(unit=1e-6), longest(), rtol=1e-3)
     assert (np.diff([longest(degree) for degree in range(1, 11)]) > 0).all()
     harder = {"ratio": 6, "duration": 200, "has_surface": True, "has_dipole": True, "tolerance": 0.002}
-    for name, value in harder.items():
+    for name, value in (harder | {"skew": 0.5}).items():
         assert 0.6 < longest(**{name: value}) / longest() < 0.95

@@ -1,4 +1,9 @@
-"""The longest cells with which spectral elements give the traces to a tolerance."""
+"""The longest cells with which spectral elements give the traces to a tolerance.
+
+The error has two parts. That of the waves' speed comes from the dispersion relation of a line of elements, and grows
+with the time of travel. That of sources and receivers comes from interpolating a plane wave within a cell. Both are
+summed over the wavelet's spectrum. benchmarks/wave_accuracy.py measures the true error on the coarsest meshes.
+"""
 
 from functools import cache
 
@@ -8,10 +13,10 @@ from numpy.typing import ArrayLike
 
 from infdim_bayes.extend import Array
 
-RATIOS = np.array([0, 1.5, 1.8, 2, 2.5, 3, 4, 5, 6, 8, 12, 20, 50, 200])
-"""The values of vp / vs at which the longest cell is tabulated."""
-SURFACE_SPEED = 0.92
-"""The speed of a Rayleigh wave over that of S waves, for vp / vs = 1.73."""
+RATIOS = np.array([0, 1.15, 1.3, 1.5, 1.8, 2, 2.5, 3, 4, 5, 6, 8, 12, 20, 50, 200])
+"""The values of vp / vs at which the longest cell is tabulated. The first stands for water."""
+SURFACE_SPEEDS = ((0, 1.15, 1.3, 1.5, 1.8, 3, 6), (0.9, 0.68, 0.829, 0.893, 0.924, 0.947, 0.953))
+"""Values of vp / vs, and the speeds of Rayleigh waves over vs. In water, a typical Scholte wave's over vp."""
 RESERVE = 0.2
 """The fraction of the tolerance that is left for the absorbing layer and the fit of Q."""
 
@@ -33,7 +38,7 @@ def binned(frequencies: Array, energy: Array, duration: float, per_octave: int) 
 
 @cache
 def _plane_waves(degree: int) -> tuple[Array, ...]:
-    """Return phases across a cell of a uniform line, and the relative errors of a wave's speed and of its shape."""
+    """Return phases across a cell of a uniform line, and the relative errors of a wave's speed, value and slope."""
     basis = legendre.Legendre.basis(degree)
     nodes = np.concatenate([[-1], basis.deriv().roots().real, [1]])
     masses = 1 / (degree * (degree + 1) * basis(nodes) ** 2)
@@ -89,16 +94,21 @@ class Resolution:
         """Return the predicted error, for the time that an S wave takes to cross a cell, and as in `longest_cell`."""
         ratio = np.asarray(ratio)[..., None]
         phases, *errors = _plane_waves(degree)
-        slowing = SURFACE_SPEED if self._has_surface else 1
+        slowing = np.interp(ratio, *SURFACE_SPEEDS) if self._has_surface else 1
         asked = np.log(np.asarray(crossing)[..., None] * self._omega / (slowing * phases[0]))
         speed, value, slope = (
             np.exp(np.interp(asked, np.log(phases / phases[0]), np.log(each)) + order * np.minimum(asked, 0))
             for each, order in zip(errors, (2 * degree, degree + 1, degree), strict=True)
         )
-        # In the plane waves of a square grid, these bound the factors over the line's error: of Rayleigh waves, and
-        # of the oblique S waves that a nearly incompressible cell stiffens.
-        stiffening = np.maximum(1.5 if self._has_surface else 1, 1.5 * (ratio - 1.2) * (4.5 / degree) ** 0.7)
-        squares = (stiffening * speed * self._omega * self._duration) ** 2 + value**2
+        # These factors over the line's error are fitted to the waves of a square grid: to Rayleigh waves, and to the
+        # oblique S waves that a nearly incompressible cell stiffens.
+        scale = 1.5 * (4.5 / degree) ** 0.7
+        if self._has_surface:
+            stiffening = scale * np.maximum(1.3, ratio - 0.7) / slowing**3
+        else:
+            stiffening = np.maximum(1, scale * (ratio - 1.1))
+        at_points = value * (2 if self._has_surface else 1)
+        squares = (stiffening * speed * self._omega * self._duration) ** 2 + at_points**2
         if has_dipole:
             # An explosion's error radiates as S waves, which are stronger than its P waves by a power of vp / vs.
             squares += (np.maximum(0.85, 0.28 * ratio ** (self._dim / 2 + 1)) * slope) ** 2
@@ -111,6 +121,7 @@ class Resolution:
         ratio: ArrayLike,
         tolerance: float = 0.01,
         has_dipole: ArrayLike = False,
+        skew: ArrayLike = 0.0,
     ) -> Array:
         """Return the longest cells for which the traces' error stays under the tolerance.
 
@@ -121,12 +132,15 @@ class Resolution:
             tolerance: The relative L2 error of the traces.
             has_dipole: Whether it holds a source or a receiver that acts on the gradient of the unknown: a moment
                 tensor, or a force or a geophone in water.
+            skew: The largest cosine of an angle between its axes, at its centre.
         """
         plain, dipole = (
             np.interp(np.asarray(ratio), RATIOS, self._crossings(degree, tolerance, each))
             for each in (False, True)
         )
-        return np.asarray(speed) * np.where(has_dipole, dipole, plain)
+        # Whatever the degree, the error of a sheared grid's waves grows as the cube of its axes' condition number.
+        shearing = ((1 - np.asarray(skew)) / (1 + np.asarray(skew))) ** (0.75 / degree)
+        return np.asarray(speed) * np.where(has_dipole, dipole, plain) * shearing
 
     def _crossings(self, degree: int, tolerance: float, has_dipole: bool) -> Array:
         """Return the longest time for crossing a cell at each of the `RATIOS`, by bisection."""
