@@ -2,13 +2,14 @@
 
 A compiler vectorises the innermost loop, but the loops of a finite element or of a sparse row are too short for
 that. So a kernel works on several cells or right-hand sides side by side, and is written as if for one, with a
-vector in the place of each number. A vector has `LANES` doubles, unless it comes from `in_lanes`. Vectors take +, -
-and *, with each other and with numbers. All functions here but `aligned_zeros` are for compiled code only, and check
-no bounds.
+vector in the place of each number. A vector fills a register, with `LANES` doubles or twice as many singles, unless it
+comes from `in_lanes`. Vectors take +, - and *, with each other and with numbers. All functions here but `aligned_zeros`
+and `lanes_of` are for compiled code only, and check no bounds.
 """
 
 import math
 import operator
+import platform
 from collections.abc import Callable
 from itertools import zip_longest
 from typing import Any
@@ -28,6 +29,11 @@ LANES = 8 if "+avx512f" in _FEATURES else 4 if "+avx" in _FEATURES else 2
 
 _CACHE_LINE = 64
 """The bytes in a cache line."""
+
+
+def lanes_of(dtype: DTypeLike) -> int:
+    """Return how many numbers of this precision fill a register."""
+    return LANES * 8 // np.dtype(dtype).itemsize
 
 
 def aligned_zeros(*shape: int, dtype: DTypeLike = np.float64) -> np.ndarray:
@@ -51,6 +57,7 @@ class _VectorType(types.Type):
 
 
 _VECTOR = _VectorType(types.float64, LANES)
+_FULL_VECTORS = {types.float64: _VECTOR, types.float32: _VectorType(types.float32, 2 * LANES)}
 register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, kind.register))
 
 
@@ -105,9 +112,10 @@ def as_vectors(typing: Any, array: Any, shape: Any) -> Any:
 
     Where the shape is a constant, so are the strides of the compiled code.
     """
-    if array.dtype not in (types.float64, _VECTOR) or array.layout != "C":
+    item = _FULL_VECTORS.get(array.dtype, array.dtype)
+    if not isinstance(item, _VectorType) or array.layout != "C":
         return None
-    kind = types.Array(_VECTOR, len(shape), "C", aligned=False)
+    kind = types.Array(item, len(shape), "C", aligned=False)
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         address = context.make_array(array)(context, builder, values[0]).data
@@ -191,41 +199,65 @@ def _addresses(context: Any, builder: Any, signature: Any, values: Any) -> tuple
     table, rows, vectors = (
         context.make_array(signature.args[k])(context, builder, values[k]).data for k in range(3)
     )
-    width, index = signature.args[3].literal_value, ir.IntType(64)
-    numbers = (builder.zext(builder.load(builder.gep(rows, [index(lane)])), index) for lane in range(LANES))
-    starts = (builder.gep(table, [builder.mul(number, index(width))]) for number in numbers)
-    row_pointer = ir.VectorType(ir.DoubleType(), width).as_pointer()
-    places = [builder.gep(vectors, [index(i)]) for i in range(width)]
+    kind, index = signature.args[2].dtype, ir.IntType(64)
+    width, count = (each.literal_value for each in signature.args[3:])
+    numbers = (builder.load(builder.gep(rows, [index(lane)])) for lane in range(kind.lanes))
+    starts = (builder.gep(table, [builder.mul(builder.zext(each, index), index(width))]) for each in numbers)
+    row_pointer = ir.VectorType(kind.register.element, width).as_pointer()
+    places = [builder.gep(vectors, [index(i)]) for i in range(count)]
     return [builder.bitcast(each, row_pointer) for each in starts], places
 
 
 @intrinsic(prefer_literal=True)
-def gather(typing: Any, table: Any, rows: Any, vectors: Any, width: Any) -> Any:
-    """Set the lane k of `vectors[i]` to `table[width * rows[k] + i]`, for each i below the constant `width`.
+def gather(typing: Any, table: Any, rows: Any, vectors: Any, width: Any, count: Any) -> Any:
+    """Set the lane k of `vectors[i]` to `table[width * rows[k] + i]`, for each i below `count`.
 
-    All three arrays must be contiguous, and the `rows` must be of an unsigned type.
+    The `width` and the `count` are constants. All three arrays must be contiguous, and the `rows` must be of an
+    unsigned type.
     """
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         sources, targets = _addresses(context, builder, signature, values)
-        columns = _transposed(builder, [builder.load(each, align=8) for each in sources])
-        for column, target in zip(columns, targets, strict=True):
-            builder.store(column, target, align=8)
+        columns = _transposed(builder, [builder.load(each, align=4) for each in sources])
+        for column, target in zip(columns, targets, strict=False):
+            builder.store(column, target, align=4)
 
-    return types.none(table, rows, vectors, width), emit
+    return types.none(table, rows, vectors, width, count), emit
 
 
 @intrinsic(prefer_literal=True)
-def scatter_add(typing: Any, table: Any, rows: Any, vectors: Any, width: Any) -> Any:
+def scatter_add(typing: Any, table: Any, rows: Any, vectors: Any, width: Any, count: Any) -> Any:
     """Add the lane k of `vectors[i]` to `table[width * rows[k] + i]`, as the transpose of `gather`. Rows may repeat."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
         targets, sources = _addresses(context, builder, signature, values)
-        terms = _transposed(builder, [builder.load(each, align=8) for each in sources])
-        for term, target in zip(terms, targets, strict=True):
-            builder.store(builder.fadd(builder.load(target, align=8), term), target, align=8)
+        columns = [builder.load(each, align=4) for each in sources]
+        columns += [columns[0].type(None)] * (width.literal_value - len(columns))
+        for term, target in zip(_transposed(builder, columns), targets, strict=True):
+            builder.store(builder.fadd(builder.load(target, align=4), term), target, align=4)
 
-    return types.none(table, rows, vectors, width), emit
+    return types.none(table, rows, vectors, width, count), emit
+
+
+FLUSH_TO_ZERO = 0x9FC0
+"""With this control word, an x86 processor takes subnormal numbers as zero. Some need a hundred cycles for each."""
+
+
+@intrinsic
+def swap_control_word(typing: Any, word: Any) -> Any:
+    """Set the floating-point control word of an x86 processor, and return the one before. Others are left alone."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        if platform.machine() != "x86_64":
+            return values[0]
+        before, after = cgutils.alloca_once(builder, values[0].type), cgutils.alloca_once_value(builder, values[0])
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
+        for name, place in (("stmxcsr", before), ("ldmxcsr", after)):
+            function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")
+            builder.call(function, [builder.bitcast(place, cgutils.voidptr_t)])
+        return builder.load(before)
+
+    return types.uint32(types.uint32), emit
 
 
 @intrinsic
@@ -307,7 +339,7 @@ def transpose(typing: Any, tile: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def local_like(typing: Any, vectors: Any, length: Any) -> Any:
-    """Return a list like that of `local_vectors`, of the type that an array of vectors holds."""
+    """Return a list like that of `local_vectors`, of the type of vector or number that an array holds."""
     if not isinstance(length, types.IntegerLiteral):
         return None
     signature, emit = _local_array(vectors.dtype, (length,))

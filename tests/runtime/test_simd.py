@@ -26,10 +26,10 @@ def test_rows_are_gathered_into_lanes_and_repeated_rows_add_up(width):
     @kernel
     def there_and_back(table, rows, lanes, sums):
         vectors = local_vectors(width)
-        gather(table, rows, vectors, width)
+        gather(table, rows, vectors, width, width)
         for i in range(width):
             as_vectors(lanes, (width,))[i] = vectors[i]
-        scatter_add(sums, rows, vectors, width)
+        scatter_add(sums, rows, vectors, width, width)
 
     table, rows = (
         np.arange(7.0 * width).reshape(7, width),

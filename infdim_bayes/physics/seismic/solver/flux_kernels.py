@@ -1,0 +1,351 @@
+"""What happens at each point of a group of cells: from the derivatives of a field to the fluxes of its stress.
+
+In a solid the *strain* is a list: div u, the normal strains, and the engineering shear strains. Its *dual* is div u,
+twice each normal strain less twice div u, and the same shear strains. The elastic energy of two fields is then the P
+modulus times the product of the first entries of one's strain and the other's dual, plus the shear modulus times the
+sum of the other products. In water the strain is the gradient of the pressure, and the modulus is 1 / density.
+
+The absorbing layer stretches the first reference axes of its cells by factors s = 1 + d / (alpha + i omega). So the
+derivative and the flux along such an axis are divided by its s, and the strain between them is multiplied by every s.
+Attenuation multiplies the dual by 1 - sum of w r / (r + i omega). All these are filters in time, which the trapezoidal
+rule realises with one `memory` each. Since filters commute, the discrete operator is symmetric.
+"""
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infdim_bayes.runtime.compilation import subroutine
+from infdim_bayes.runtime.simd import as_vectors, local_like, prefetch, zero_of
+
+_POINTS_AHEAD = 8
+"""The Jacobians of bent cells are fetched this many points early, which saved a tenth of a step in 3D."""
+_SHEAR_AXES = np.array([[0, 1], [0, 2], [1, 2]])
+
+
+class Filters(NamedTuple):
+    """These are the coefficients of the cells' filters. The cell is the last axis of all that have one.
+
+    Attributes:
+        slots: The group g has a slot for each stretched axis: those from `slots[g]` up to `slots[g + 1]`.
+        stretches: The gain of s, and the gain and the decay of 1 / s, by slot and point.
+        stretch_decay: The decay of s, which is the same everywhere.
+        relaxations: The gains of the mechanisms of attenuation, by group, point, mechanism and modulus. If Q is
+            uniform, the first two axes have one entry.
+        relaxation_decays: Their decays. There are none without attenuation.
+    """
+
+    slots: np.ndarray
+    stretches: np.ndarray
+    stretch_decay: float
+    relaxations: np.ndarray
+    relaxation_decays: np.ndarray
+
+
+class Visit(NamedTuple):
+    """This says what one step does in a solid beside advancing the field. What it does not need is empty.
+
+    All arrays are flat, and go by group, point, entry and cell.
+
+    Attributes:
+        duals: Where to record the field's filtered duals.
+        strains: Where to record its strains.
+        partner: The duals of another field, whose products with the strains add to the `images`.
+        images: The sums that give the gradient in the two moduli.
+        incident: The duals of another field, which the `changes` scatter into this one.
+        changes: A change of the moduli.
+    """
+
+    duals: np.ndarray
+    strains: np.ndarray
+    partner: np.ndarray
+    images: np.ndarray
+    incident: np.ndarray
+    changes: np.ndarray
+
+
+def strain_entries(dim: int) -> int:
+    """Return the length of a solid's strain."""
+    return 1 + dim * (dim + 1) // 2
+
+
+def stretch_memories(dim: int, components: int) -> int:
+    """Return how many memories a point has for each stretched axis."""
+    return 2 * components + (dim if components == 1 else strain_entries(dim) - 1)
+
+
+def trapezoidal_filter(residue: Any, pole: Any, step: float) -> tuple[Any, Any]:
+    """Return the gain and the decay with which `respond` realises residue / (pole + i omega)."""
+    return residue * step / (2 + pole * step), (2 - pole * step) / (2 + pole * step)
+
+
+@subroutine(forceinline=True, fastmath={"contract"})
+def respond(value: Any, gain: Any, decay: Any, memory: np.ndarray, k: int) -> Any:
+    """Return a filter's response to its next value, and advance its `memory[k]`."""
+    scaled = gain * value
+    response = scaled + memory[k]
+    memory[k] = decay * response + scaled
+    return response
+
+
+def _make_maps(dim: int, components: int) -> tuple[Any, Any, Any]:
+    """Return the subroutines that lie between the reference axes and the coordinates.
+
+    Their small matrices are flat lists: `inverse` by reference axis and coordinate, `local` by reference axis and
+    component, and `spatial` by coordinate and component.
+    """
+
+    @subroutine(forceinline=True)
+    def fetch(tensor: np.ndarray, inverses: np.ndarray, p: int, local: np.ndarray, inverse: np.ndarray) -> None:
+        """Load a point's derivatives and inverse Jacobian. Affine cells keep that of their first point."""
+        for a in range(dim):
+            for i in range(components):
+                local[a * components + i] = tensor[a, p, i]
+        if p < len(inverses):
+            for k in range(dim * dim):
+                inverse[k] = inverses[p, k]
+                prefetch(inverses, (p + _POINTS_AHEAD) * dim * dim + k)
+
+    @subroutine(forceinline=True)
+    def to_gradient(local: np.ndarray, inverse: np.ndarray, spatial: np.ndarray) -> None:
+        for j in range(dim):
+            for i in range(components):
+                total = zero_of(local)
+                for a in range(dim):
+                    total += local[a * components + i] * inverse[a * dim + j]
+                spatial[j * components + i] = total
+
+    @subroutine(forceinline=True)
+    def to_fluxes(spatial: np.ndarray, inverse: np.ndarray, local: np.ndarray) -> None:
+        for a in range(dim):
+            for i in range(components):
+                total = zero_of(local)
+                for j in range(dim):
+                    total += spatial[j * components + i] * inverse[a * dim + j]
+                local[a * components + i] = total
+
+    return fetch, to_gradient, to_fluxes
+
+
+def _make_stretching(dim: int, components: int) -> tuple[Any, Any]:
+    """Return the subroutines of the layer. Their `stretches` and `memory` go by stretched axis and point."""
+    entries = stretch_memories(dim, components) - 2 * components
+
+    @subroutine(forceinline=True)
+    def divide(local: np.ndarray, stretches: np.ndarray, memory: np.ndarray, p: int, first: int) -> None:
+        """Divide the derivatives or the fluxes along each stretched axis by its s, with the memories from `first`."""
+        for a in range(dim):
+            if a < len(stretches):
+                gain, decay, own = stretches[a, p, 1], stretches[a, p, 2], memory[a, p]
+                for i in range(components):
+                    local[a * components + i] += respond(local[a * components + i], gain, decay, own, first + i)
+
+    @subroutine(forceinline=True)
+    def multiply(values: np.ndarray, stretches: np.ndarray, decay: float, memory: np.ndarray, p: int) -> None:
+        """Multiply the last entries of a strain by every s."""
+        for a in range(len(stretches)):
+            gain, own = stretches[a, p, 0], memory[a, p]
+            for k in range(entries):
+                place = len(values) - entries + k
+                values[place] += respond(values[place], gain, decay, own, 2 * components + k)
+
+    return divide, multiply
+
+
+def _make_hookes_law(dim: int) -> tuple[Any, Any, Any]:
+    entries, shears = strain_entries(dim), dim * (dim - 1) // 2
+
+    @subroutine(forceinline=True)
+    def to_strain(gradient: np.ndarray, strain: np.ndarray) -> None:
+        strain[0] = zero_of(strain)
+        for i in range(dim):
+            strain[1 + i] = gradient[i * dim + i]
+            strain[0] += strain[1 + i]
+        for k in range(shears):
+            i, j = _SHEAR_AXES[k, 0], _SHEAR_AXES[k, 1]
+            strain[1 + dim + k] = gradient[i * dim + j] + gradient[j * dim + i]
+
+    @subroutine(forceinline=True)
+    def to_dual(strain: np.ndarray) -> None:
+        """Turn a strain into its dual. Its first entry is not read."""
+        strain[0] = zero_of(strain)
+        for i in range(dim):
+            strain[0] += strain[1 + i]
+        for i in range(dim):
+            strain[1 + i] = 2.0 * (strain[1 + i] - strain[0])
+
+    @subroutine(forceinline=True)
+    def add_stress(dual: np.ndarray, moduli: np.ndarray, stress: np.ndarray) -> None:
+        for i in range(dim):
+            stress[i * dim + i] += moduli[0] * dual[0] + moduli[1] * dual[1 + i]
+        for k in range(entries - 1 - dim):
+            i, j = _SHEAR_AXES[k, 0], _SHEAR_AXES[k, 1]
+            stress[i * dim + j] += moduli[1] * dual[1 + dim + k]
+            stress[j * dim + i] = stress[i * dim + j]
+
+    return to_strain, to_dual, add_stress
+
+
+@cache
+def make_elastic_fluxes(dim: int) -> Any:
+    """Return the subroutine for a solid with no filter, in a step that is no visit. Most of the time is spent in it."""
+    entries, square = strain_entries(dim), dim * dim
+    fetch, to_gradient, to_fluxes = _make_maps(dim, dim)
+    to_strain, to_dual, add_stress = _make_hookes_law(dim)
+
+    @subroutine
+    def elastic_fluxes(
+        work: np.ndarray, geometry: np.ndarray, moduli: np.ndarray, next_u: np.ndarray, next_q: np.ndarray
+    ) -> None:
+        """Replace the derivatives in `work` by the fluxes: the stress times the inverse Jacobian's transpose.
+
+        Args:
+            geometry: The inverse Jacobians, by point, entry and cell. Affine cells have one point.
+            moduli: The P and the shear modulus times minus the quadrature weight, by point, modulus and cell.
+            next_u: The displacement from the first node whose last cell is in the next group.
+            next_q: The momentum from there.
+        """
+        points = len(moduli)
+        tensor, modulus = as_vectors(work, (dim, points, dim)), as_vectors(moduli, (points, 2))
+        inverses = as_vectors(geometry, (len(geometry), square))
+        upcoming = as_vectors(next_u, (0,)), as_vectors(next_q, (0,))
+        local, inverse = local_like(tensor, square), local_like(tensor, square)
+        spatial, strain = local_like(tensor, square), local_like(tensor, entries)
+        for p in range(points):
+            for k in range(2):  # the next group's data are fetched during this arithmetic
+                prefetch(upcoming[0], 2 * p + k)
+                prefetch(upcoming[1], 2 * p + k)
+                prefetch(modulus, 2 * (points + p) + k)
+            fetch(tensor, inverses, p, local, inverse)
+            to_gradient(local, inverse, spatial)
+            to_strain(spatial, strain)
+            to_dual(strain)
+            for k in range(square):
+                spatial[k] = zero_of(spatial)
+            add_stress(strain, modulus[p], spatial)
+            to_fluxes(spatial, inverse, local)
+            for a in range(dim):
+                for i in range(dim):
+                    tensor[a, p, i] = local[a * dim + i]
+
+    return elastic_fluxes
+
+
+@cache
+def make_solid_fluxes(dim: int) -> Any:
+    """Return the subroutine for any group of a solid."""
+    entries, square, memories = strain_entries(dim), dim * dim, stretch_memories(dim, dim)
+    fetch, to_gradient, to_fluxes = _make_maps(dim, dim)
+    divide, multiply = _make_stretching(dim, dim)
+    to_strain, to_dual, add_stress = _make_hookes_law(dim)
+
+    @subroutine(forceinline=True)
+    def attenuate(dual: np.ndarray, gains: np.ndarray, decays: np.ndarray, memory: np.ndarray) -> None:
+        """Add the responses of one point's mechanisms to its dual."""
+        given = local_like(dual, entries)
+        for k in range(entries):
+            given[k] = dual[k]
+        for m in range(len(decays)):
+            own = memory[m]
+            for k in range(entries):
+                dual[k] += respond(given[k], gains[m, min(k, 1)], decays[m], own, k)
+
+    @subroutine
+    def solid_fluxes(
+        work: np.ndarray,
+        geometry: np.ndarray,
+        moduli: np.ndarray,
+        group: int,
+        filters: Filters,
+        stretch_memory: np.ndarray,
+        relaxation_memory: np.ndarray,
+        visit: Visit,
+        is_visit: bool,
+    ) -> None:
+        """Do as `elastic_fluxes` does, with the group's filters, and with the `visit` if this step is one."""
+        points, groups, decays = len(moduli), group + 1, filters.relaxation_decays
+        tensor, modulus = as_vectors(work, (dim, points, dim)), as_vectors(moduli, (points, 2))
+        inverses = as_vectors(geometry, (len(geometry), square))
+        first, end = filters.slots[group], filters.slots[group + 1]
+        stretches = as_vectors(filters.stretches, (end, points, 3))[first:]
+        memory = as_vectors(stretch_memory, (end, points, memories))[first:]
+        is_uniform = filters.relaxations.shape[1] == 1
+        gains = as_vectors(filters.relaxations, (groups, points, len(decays), 2))[0 if is_uniform else group]
+        relaxed = as_vectors(relaxation_memory, (groups, points, len(decays), entries))[group]
+        of_strains, of_moduli = (groups, points, entries), (groups, points, 2)
+        duals, strains = as_vectors(visit.duals, of_strains)[group], as_vectors(visit.strains, of_strains)[group]
+        partner, images = as_vectors(visit.partner, of_strains)[group], as_vectors(visit.images, of_moduli)[group]
+        incident = as_vectors(visit.incident, of_strains)[group]
+        changes = as_vectors(visit.changes, of_moduli)[group]
+        local, inverse = local_like(tensor, square), local_like(tensor, square)
+        spatial, strain = local_like(tensor, square), local_like(tensor, entries)
+        for p in range(points):
+            fetch(tensor, inverses, p, local, inverse)
+            divide(local, stretches, memory, p, 0)
+            to_gradient(local, inverse, spatial)
+            to_strain(spatial, strain)
+            if is_visit and len(visit.strains):
+                for k in range(entries):
+                    strains[p, k] = strain[k]
+            if is_visit and len(visit.partner):
+                shear = images[p, 1]
+                for k in range(1, entries):
+                    shear += strain[k] * partner[p, k]
+                images[p, 0], images[p, 1] = images[p, 0] + strain[0] * partner[p, 0], shear
+            multiply(strain, stretches, filters.stretch_decay, memory, p)
+            to_dual(strain)
+            attenuate(strain, gains[0 if is_uniform else p], decays, relaxed[p])
+            if is_visit and len(visit.duals):
+                for k in range(entries):
+                    duals[p, k] = strain[k]
+            for k in range(square):
+                spatial[k] = zero_of(spatial)
+            add_stress(strain, modulus[p], spatial)
+            if is_visit and len(visit.incident):
+                add_stress(incident[p], changes[p], spatial)
+            to_fluxes(spatial, inverse, local)
+            divide(local, stretches, memory, p, dim)
+            for a in range(dim):
+                for i in range(dim):
+                    tensor[a, p, i] = local[a * dim + i]
+
+    return solid_fluxes
+
+
+@cache
+def make_water_fluxes(dim: int) -> Any:
+    """Return the subroutine for any group of water."""
+    square, memories = dim * dim, stretch_memories(dim, 1)
+    fetch, to_gradient, to_fluxes = _make_maps(dim, 1)
+    divide, multiply = _make_stretching(dim, 1)
+
+    @subroutine
+    def water_fluxes(
+        work: np.ndarray,
+        geometry: np.ndarray,
+        moduli: np.ndarray,
+        group: int,
+        filters: Filters,
+        stretch_memory: np.ndarray,
+    ) -> None:
+        """Replace the derivatives of the pressure in `work` by the fluxes."""
+        points, first, end = len(moduli), filters.slots[group], filters.slots[group + 1]
+        tensor, modulus = as_vectors(work, (dim, points, 1)), as_vectors(moduli, (points,))
+        inverses = as_vectors(geometry, (len(geometry), square))
+        stretches = as_vectors(filters.stretches, (end, points, 3))[first:]
+        memory = as_vectors(stretch_memory, (end, points, memories))[first:]
+        local, spatial, inverse = local_like(tensor, dim), local_like(tensor, dim), local_like(tensor, square)
+        for p in range(points):
+            fetch(tensor, inverses, p, local, inverse)
+            divide(local, stretches, memory, p, 0)
+            to_gradient(local, inverse, spatial)
+            multiply(spatial, stretches, filters.stretch_decay, memory, p)
+            for j in range(dim):
+                spatial[j] *= modulus[p]
+            to_fluxes(spatial, inverse, local)
+            divide(local, stretches, memory, p, 1)
+            for a in range(dim):
+                tensor[a, p, 0] = local[a]
+
+    return water_fluxes
