@@ -83,7 +83,7 @@ from infdim_bayes.physics.scattering.shape import StarShape
 from infdim_bayes.physics.seismic.medium import Medium
 from infdim_bayes.physics.seismic.model import ElasticWaves
 from infdim_bayes.physics.seismic.segy import Traces, read_segy, write_segy
-from infdim_bayes.physics.seismic.survey import MomentTensor, PointForce, ricker
+from infdim_bayes.physics.seismic.survey import MomentTensor, PointForce, PressureSource, ricker
 from infdim_bayes.runtime import collectives
 from infdim_bayes.runtime.groups import groups
 from infdim_bayes.version import __version__
@@ -142,6 +142,7 @@ __all__ = [
     "Particles",
     "PlaneWaves",
     "PointForce",
+    "PressureSource",
     "Points",
     "PoissonNoise",
     "Positive",

@@ -250,7 +250,10 @@ def swap_control_word(typing: Any, word: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if platform.machine() != "x86_64":
             return values[0]
-        before, after = cgutils.alloca_once(builder, values[0].type), cgutils.alloca_once_value(builder, values[0])
+        before, after = (
+            cgutils.alloca_once(builder, values[0].type),
+            cgutils.alloca_once_value(builder, values[0]),
+        )
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
         for name, place in (("stmxcsr", before), ("ldmxcsr", after)):
             function = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.sse.{name}")

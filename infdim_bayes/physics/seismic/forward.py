@@ -19,7 +19,7 @@ from infdim_bayes.extend import (
     Space,
 )
 from infdim_bayes.physics.seismic.medium import PARTS
-from infdim_bayes.physics.seismic.shots import Seismograms
+from infdim_bayes.physics.seismic.solver.shots import Seismograms
 
 if TYPE_CHECKING:
     from infdim_bayes.physics.seismic.model import ElasticWaves
@@ -32,17 +32,18 @@ class SeismicMap(Forward):
     has_hessian = True
 
     def __init__(self, model: "ElasticWaves", parts: Mapping[str, Space]) -> None:
+        self.discretization = model.discretization
         for name, space in parts.items():
-            model.interpolation.require(space, name)
+            self.discretization.interpolation.require(space, name)
         self.model, self.space, self.parts = model, ProductSpace(parts), frozenset(parts)
-        self.comm, self.groups = model.elements.comm, model.groups
+        self.comm, self.groups = self.discretization.elements.comm, model.groups
         self.size, self.sensors = len(model.labels), model.labels
-        self.shots = model.acquisition.shots(slice(None))
+        self.shots = self.discretization.acquisition.shots(slice(None))
         self.costs = Costs(2 * len(self.shots), has_cheap_hessian=False, prefers_lbfgs=True)
 
     def portion(self, groups: Groups) -> Self | None:
         """Give each group an equal number of the sources."""
-        acquisition = self.model.acquisition
+        acquisition = self.discretization.acquisition
         if acquisition.survey.count < groups.count:
             return None
         mine = copy.copy(self)
@@ -51,7 +52,7 @@ class SeismicMap(Forward):
 
     def to_nodes(self, vector: Block, defaults: Sequence[Array]) -> list[Array]:
         """Return all `PARTS` at the elements' nodes. Those that the vector lacks are the `defaults`."""
-        blocks, apply = self.space.split(vector), self.model.interpolation.apply
+        blocks, apply = self.space.split(vector), self.discretization.interpolation.apply
         return [
             apply(blocks[name]) if name in blocks else default
             for name, default in zip(PARTS, defaults, strict=True)
@@ -59,32 +60,44 @@ class SeismicMap(Forward):
 
     def from_nodes(self, gradients: Sequence[Array]) -> Block:
         """Apply the transpose of `to_nodes` to a gradient in each of the `PARTS`."""
-        transpose, named = self.model.interpolation.transpose, dict(zip(PARTS, gradients, strict=True))
+        transpose, named = (
+            self.discretization.interpolation.transpose,
+            dict(zip(PARTS, gradients, strict=True)),
+        )
         return self.space.join(
             {name: transpose(space, named[name]) for name, space in self.space.parts.items()}
         )
 
     def at(self, parameter: Block, near: Linearization | None = None) -> Linearization:
-        medium = self.to_nodes(parameter, self.model.reference)
-        return _Linearization(self, self.model.simulate(medium, self.shots, keeps=True))
+        own = self.discretization
+        medium = self.to_nodes(parameter, own.reference)
+        return _Linearization(
+            self, own.simulate(medium, self.shots, keeps=True, has_mass="density" in self.parts)
+        )
 
 
 class _Linearization(Linearization):
     """The Born approximation about one medium, and its adjoint. Each column of a block takes its own simulations."""
 
     def __init__(self, forward: SeismicMap, seismograms: Seismograms) -> None:
-        self.forward, self.seismograms, self.value = forward, seismograms, seismograms.data.ravel()
-        self.shape, self.has_density = seismograms.data.shape, "density" in forward.parts
+        data = forward.model.to_data(seismograms.data)
+        self.forward, self.seismograms, self.value, self.shape = (
+            forward,
+            seismograms,
+            data.ravel(),
+            data.shape,
+        )
 
     def change(self, direction: Block) -> list[Array]:
         """Return the change of all `PARTS` at the nodes, along one direction."""
-        zero = np.zeros(self.forward.model.elements.volumes.shape)
+        zero = np.zeros(self.seismograms.medium[0].shape)
         return self.forward.to_nodes(direction, [zero] * len(PARTS))
 
     def jacobian(self, directions: Block) -> Array:
         changes = np.empty((self.forward.size, directions.width), order="F")
         for column in range(directions.width):
-            changes[:, column] = self.seismograms.jacobian(self.change(directions[column])).ravel()
+            samples = self.seismograms.jacobian(self.change(directions[column]))
+            changes[:, column] = self.forward.model.to_data(samples).ravel()
         return changes
 
     def transpose(self, weights: Array) -> Block:
@@ -92,7 +105,7 @@ class _Linearization(Linearization):
         return Block.join(gradients) if gradients else self.forward.space.zeros(0, dual=True)
 
     def pull_back(self, weights: Array) -> Pullback:
-        return _Pullback(self, weights.reshape(self.shape))
+        return _Pullback(self, self.forward.model.from_data(weights.reshape(self.shape)))
 
     def close(self) -> None:
         vars(self).pop("seismograms", None)
@@ -101,7 +114,7 @@ class _Linearization(Linearization):
 class _Pullback(Pullback):
     def __init__(self, linearization: _Linearization, weights: Array) -> None:
         self._linearization, self._weights, seismograms = linearization, weights, linearization.seismograms
-        self._in_material = seismograms.pull_back(weights, linearization.has_density)
+        self._in_material = seismograms.pull_back(weights)
         self.gradient = linearization.forward.from_nodes(seismograms.chained(self._in_material))
 
     def hessian(self, directions: Block, outer: DataOperator) -> Block:
@@ -109,9 +122,9 @@ class _Pullback(Pullback):
         images = forward.space.zeros(directions.width, dual=True)
         for column, weight_changes in enumerate(outer(here.jacobian(directions)).T):
             weights, change = (
-                [self._weights, weight_changes.reshape(here.shape)],
+                [self._weights, forward.model.from_data(weight_changes.reshape(here.shape))],
                 here.change(directions[column]),
             )
-            gradients = here.seismograms.hessian(weights, self._in_material, change, here.has_density)
+            gradients = here.seismograms.hessian(weights, self._in_material, change)
             images.array[:, column] = forward.from_nodes(gradients).array[:, 0]
         return images

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import numpy as np
 from dolfinx import fem
@@ -13,44 +13,22 @@ from scipy import fft
 from infdim_bayes.core.distributions.base import FieldLike
 from infdim_bayes.core.likelihoods.noise import GaussianNoise
 from infdim_bayes.core.sensors import Points
-from infdim_bayes.errors import InputError, SolveError
-from infdim_bayes.extend import (
-    Array,
-    Forward,
-    Model,
-    Prior,
-    collective_errors,
-    compose,
-    groups_of,
-)
-from infdim_bayes.fem.geometry.boxes import bounding_boxes
-from infdim_bayes.linalg.blocks import slices
-from infdim_bayes.physics.seismic.dispersion import TimeSteps, bandwidth
+from infdim_bayes.errors import InputError
+from infdim_bayes.extend import Array, Forward, Model, Prior, compose, groups_of
+from infdim_bayes.physics.seismic.discretization import Discretization, Experiment
 from infdim_bayes.physics.seismic.forward import SeismicMap
-from infdim_bayes.physics.seismic.leapfrog import ElasticOperator, Sweep, at_rest
-from infdim_bayes.physics.seismic.medium import PARTS, Medium, MediumInterpolation, fault_in, material_of
-from infdim_bayes.physics.seismic.shots import Acquisition, Seismograms, Shot
-from infdim_bayes.physics.seismic.spectral_elements import SpectralElements
+from infdim_bayes.physics.seismic.medium import PARTS, Medium
+from infdim_bayes.physics.seismic.solver.leapfrog import Wave, scale_for
+from infdim_bayes.physics.seismic.solver.shots import loads_of
 from infdim_bayes.physics.seismic.survey import Emitter, Survey
 from infdim_bayes.runtime.checks import finite_array, positive_number, whole_number
 from infdim_bayes.runtime.collectives import require_same
 
-QUANTITIES = ("displacement", "velocity", "acceleration")
-NODES_PER_WAVELENGTH = {1: 16.0, 2: 8.0, 3: 5.5}
-"""For each degree, the fewest nodes for the shortest wavelength. Higher degrees need 4.
-
-That is the usual rule for spectral elements of degree 4. The others grow with the lower degrees' dispersion, and
-were chosen by judgement.
-"""
-MIN_RESOLUTION_FRACTION = 0.5
-"""A proposal is rejected if it leaves less than this fraction of those nodes.
-
-It balances the room that a search has against the dispersion there, and was chosen by judgement.
-"""
-STEP_SAFETY = 0.98
-"""The fraction of the stability limit that a step may take. It allows, by judgement, for the error of its estimate."""
-MAX_STEPS = 200_000
-"""A record with more steps is refused, since a tiny cell or a wrong unit is the likely cause."""
+QUANTITIES = {"displacement": 0, "velocity": 1, "acceleration": 2, "pressure": 0}
+"""What receivers may read, with its derivative in time."""
+PRECISIONS = ("auto", "single", "double")
+EARLIER_DEFAULTS = {"degree": 4, "layer": 0, "headroom": 1.5, "precision": "double"}
+"""These arguments give the map that earlier releases built by default."""
 DEFAULT_MEMORY = 2**31
 """The bytes on each rank for the forward field: 2 GiB, chosen by judgement as one core's part of a node."""
 
@@ -63,23 +41,28 @@ class ElasticWaves(Model):
 
     Args:
         mesh: Quadrilaterals in the plane, or hexahedra. Its last coordinate points up.
-        medium: It gives what the parameter does not, and the time step.
-        sources: Each is a `PointForce` or a `MomentTensor`, or a list of those that fire together.
+        medium: It gives what the parameter does not. Its cells with vs = 0 hold water, whose free boundaries have no
+            pressure.
+        sources: Each is a `PointForce`, a `MomentTensor` or a `PressureSource`, or a list of those that fire together.
         receivers: Their places; or `Points`, whose `sources` and `components` take the place of those axes of the
-            data, and whose `names` appear in reports.
+            data, and whose `names` appear in reports. The component after the last coordinate is the pressure.
         times: The rising times of the samples.
-        quantity: What the receivers read: "displacement", "velocity" or "acceleration".
-        degree: The polynomial degree of the elements, from 1 to 10.
+        quantity: What the receivers read: "displacement", "velocity", "acceleration", or the "pressure" in water.
+        degree: The polynomial degree of the elements, from 1 to 10. By default, the lowest that gives the traces to 1 %.
         absorbing: The boundaries that let waves out: "sides" for all that do not face up, "all", "none", or facets.
-        sponge: The width of a layer along those, within the mesh, that damps what they would reflect.
-        highest_frequency: What the mesh must resolve. By default, the highest that the wavelets put in the traces.
-        headroom: The step is stable for speeds this many times the medium's.
+        layer: The depth in cells of the perfectly matched layer that is added outside those. With 0 they are dashpots.
+        sponge: The width of a strip along them, within the mesh, that damps what dashpots would reflect.
+        highest_frequency: What the mesh must resolve, if you fit only bands below the wavelets' own highest.
+        headroom: The step is stable for speeds this many times the medium's. Faster media take shorter steps.
+        precision: "single" also sums gradients at the rate that the band needs, to about 1e-4, and "double" at every
+            step. "auto" is single, except where an algorithm needs exact derivatives.
         memory: The bytes on each rank for what a gradient keeps of the forward field.
 
     Attributes:
-        time_step: The length of a step, which is the same for every parameter.
-        steps: The number of steps in one simulation.
-        unknowns: The number of displacement unknowns, on all ranks.
+        time_step: The length of a step, in any medium that is not too fast for it.
+        steps: The number of those in one simulation.
+        degree: That of the elements. With `highest_frequency`, these four describe the bands below it.
+        unknowns: Their number in the mesh, on all ranks.
 
     Raises:
         InputError: If an argument is invalid, or the mesh is too coarse for the waves; the message says what it
@@ -94,12 +77,14 @@ class ElasticWaves(Model):
         receivers: Points | ArrayLike,
         times: ArrayLike,
         *,
-        quantity: Literal["displacement", "velocity", "acceleration"] = "displacement",
-        degree: int = 4,
+        quantity: Literal["displacement", "velocity", "acceleration", "pressure"] = "displacement",
+        degree: int | None = None,
         absorbing: Literal["sides", "all", "none"] | ArrayLike = "sides",
+        layer: int | None = None,
         sponge: float = 0.0,
         highest_frequency: float | None = None,
-        headroom: float = 1.5,
+        headroom: float = 1.0,
+        precision: Literal["auto", "single", "double"] = "auto",
         memory: float = DEFAULT_MEMORY,
     ) -> None:
         kind = mesh.topology.cell_type.name if isinstance(mesh, Mesh) else type(mesh).__name__
@@ -109,77 +94,76 @@ class ElasticWaves(Model):
         is_rising = self.times.ndim == 1 and len(self.times) > 0 and (np.diff(self.times) > 0).all()
         if not is_rising or self.times[-1] <= 0:
             raise InputError("times must be a rising list, whose last is positive")
-        if quantity not in QUANTITIES:
-            raise InputError(f"quantity must be one of {QUANTITIES}, not {quantity!r}")
-        if whole_number("degree", degree, 1) > 10 or positive_number("headroom", headroom) < 1:
+        for name, given, choices in (
+            ("quantity", quantity, tuple(QUANTITIES)),
+            ("precision", precision, PRECISIONS),
+        ):
+            if given not in choices:
+                raise InputError(f"{name} must be one of {choices}, not {given!r}")
+        if (degree is not None and whole_number("degree", degree, 1) > 10) or positive_number(
+            "headroom", headroom
+        ) < 1:
             raise InputError("the degree must be at most 10, and the headroom at least 1")
-        survey, memory = Survey.of(sources, receivers, mesh.geometry.dim), positive_number("memory", memory)
+        self.survey = survey = Survey.of(sources, receivers, mesh.geometry.dim, quantity == "pressure")
         for name, array in (("times", self.times), ("receivers", survey.receivers.points)):
             require_same(mesh.comm, f"the {name}", array)
         require_same(
             mesh.comm, "the sources", np.array([[*each.place, *each.force] for each in survey.emitters])
         )
-        with collective_errors(mesh.comm):
-            self.frequency, self._advice = _highest_frequency(survey, self.times, QUANTITIES.index(quantity))
-        if highest_frequency is not None:
-            self.frequency, self._advice = positive_number("highest_frequency", highest_frequency), ""
-        self.elements = SpectralElements(
-            mesh, degree, absorbing, sponge and positive_number("sponge", sponge)
+        self.experiment = experiment = Experiment(
+            mesh,
+            medium,
+            survey,
+            self.times,
+            QUANTITIES[quantity],
+            degree,
+            absorbing,
+            None if layer is None else whole_number("layer", layer),
+            sponge and positive_number("sponge", sponge),
+            headroom,
+            precision,
+            positive_number("memory", memory),
         )
-        self.interpolation, self._eigenvector_guess = (
-            MediumInterpolation(self.elements),
-            _rough_displacement(self.elements),
+        self._limit = (
+            None if highest_frequency is None else positive_number("highest_frequency", highest_frequency)
         )
-        self.reference = self.interpolation.medium(medium)
-        if fault := fault_in(mesh.comm, *self.reference) or self._fault_in_resolution(self.reference[0], 1.0):
-            raise InputError(fault)
-        limit = self._longest_step(ElasticOperator(self.elements, material_of(*self.reference))) / headroom
-        self.time_step = _rounded_down(limit)
-        if self.times[-1] / self.time_step > MAX_STEPS:
-            raise InputError(
-                f"the record needs over {MAX_STEPS:,} steps of {self.time_step:g}; is a cell tiny, or a unit wrong?"
-            )
-        self.acquisition = Acquisition(self.elements, survey, TimeSteps(self.times, self.time_step), memory)
-        self.counts, self.steps = self.acquisition.counts, self.acquisition.timing.steps
-        self.unknowns = self.elements.space.dofmap.index_map.size_global * self.elements.dim
-        self._to_samples = self.to_data = self.acquisition.timing.sampler(QUANTITIES.index(quantity))
+        self._is_resolved = self._limit is None or experiment.can_resolve()
+        if self._limit and not self._is_resolved and not degree:
+            experiment.require_wavelength(self._limit)
+        own = experiment.resolving(self._limit)
+        self.degree, self.time_step, self.steps, self.unknowns = (
+            own.degree,
+            own.time_step,
+            own.steps,
+            own.unknowns,
+        )
+        self.frequency, self.counts = self._limit or experiment.band.highest, experiment.counts
+        if differing := [f"{k}={v!r}" for k, v in EARLIER_DEFAULTS.items() if getattr(experiment, k) != v]:
+            self.earlier_default = ", ".join(differing).replace("'", '"')
         self._band: np.ndarray | None = None
+        self._highest = np.inf
         self.labels = survey.labels(t=self.times)
 
-    def _fault_in_resolution(self, vs: Array, fraction: float) -> str | None:
-        """Say what mesh is needed, if this one has less than that fraction of the nodes that the waves need."""
-        elements, points = self.elements, NODES_PER_WAVELENGTH.get(self.elements.degree, 4.0)
-        slowest = vs.min(axis=1)
-        excess = elements.sizes * self.frequency * points / (elements.degree * slowest)
-        worst = elements.largest(excess)
-        if not worst * fraction > 1:
-            return None
-        cells = np.flatnonzero(excess == worst)[:1]
-        found = [(elements.cells.nodes(cells)[0].mean(axis=0), elements.sizes[c], slowest[c]) for c in cells]
-        centre, size, speed = next(each for own in elements.comm.allgather(found) for each in own)
-        return (
-            f"the mesh has {points / worst:.2g} nodes for the shortest wavelength, and needs {points:g}: near "
-            f"{centre[: elements.dim].round(6).tolist()}, where vs is {speed:.4g}, cells must be at most "
-            f"{size / worst:.4g} long and not {size:.4g}, for the frequency {self.frequency:.3g}{self._advice}"
-        )
+    @property
+    def discretization(self) -> Discretization:
+        """That on which this model's data are simulated. The first use is collective."""
+        is_within_limit = self._limit is not None and (self._highest <= self._limit or not self._is_resolved)
+        return self._resolving(self._limit if is_within_limit else None)
 
-    def _longest_step(self, operator: ElasticOperator) -> float:
-        """Return the longest stable step of the leapfrog method, which is 2 over the highest angular frequency."""
-        return STEP_SAFETY * 2 / operator.highest_frequency(self._eigenvector_guess)
+    def _resolving(self, frequency: float | None) -> Discretization:
+        """Return the cheapest discretisation for the traces up to a frequency, or for the whole. It is collective."""
+        return self.experiment.resolving(frequency)
 
-    def operator(self, medium: Sequence[Array]) -> ElasticOperator:
-        """Make the wave operator for the `PARTS` at the nodes, or raise `SolveError` if it cannot be stepped."""
-        if fault := fault_in(self.elements.comm, *medium) or self._fault_in_resolution(
-            medium[0], MIN_RESOLUTION_FRACTION
-        ):
-            raise SolveError(fault)
-        operator = ElasticOperator(self.elements, material_of(*medium))
-        if not (limit := self._longest_step(operator)) >= self.time_step * (1 - 1e-9):
-            raise SolveError(
-                f"the time step {self.time_step:g} is unstable in this medium, which needs {limit:.3g}; make the model "
-                "with more headroom, or for a faster medium"
-            )
-        return operator
+    def to_data(self, samples: Array) -> Array:
+        """Return the data of each trace from its samples."""
+        return samples if self._band is None else fft.dct(samples, norm="ortho")[..., self._band]
+
+    def from_data(self, data: Array) -> Array:
+        """Apply the transpose of `to_data`."""
+        if self._band is None:
+            return data
+        (coefficients := np.zeros((len(data), len(self.times))))[:, self._band] = data
+        return fft.idct(coefficients, norm="ortho")
 
     def __call__(self, parameter: Medium | Mapping[str, FieldLike] | None = None) -> Array:
         """Simulate the seismograms. All ranks call this together.
@@ -193,22 +177,17 @@ class ElasticWaves(Model):
 
         Raises:
             InputError: If a part is misspelt, or is not a field or a number.
-            SolveError: If the medium is invalid, too fast for the time step, or too slow for the mesh.
+            SolveError: If the medium is invalid, too slow for the mesh, or 16 times too fast for the time step.
         """
-        medium, groups = self._medium_of(parameter), self.groups
-        mine = groups.portion(self.acquisition.survey.count) if groups.are_synchronised else slice(None)
+        own, groups = self.discretization, self.groups
+        parts, surroundings = own.evaluate(parameter)
+        shots = own.acquisition.shots(
+            groups.portion(self.survey.count) if groups.are_synchronised else slice(None)
+        )
         with groups.independently():
-            data = self.simulate(medium, self.acquisition.shots(mine), keeps=False).data
+            data = self.to_data(own.simulate(parts, shots, keeps=False, surroundings=surroundings).data)
         data = groups.summed(data) if groups.are_synchronised else data
         return data.reshape(self.data_shape)
-
-    def _medium_of(self, parameter: Any) -> list[Array]:
-        return self.reference if parameter is None else self.interpolation.medium(parameter, self.reference)
-
-    def simulate(self, medium: Sequence[Array], shots: Sequence[Shot], *, keeps: bool) -> Seismograms:
-        """Run these shots for the `PARTS` at the nodes. With `keeps`, keep what saves work in a gradient."""
-        self.counts.evaluations += 1
-        return Seismograms(self.acquisition, shots, self.to_data, medium, self.operator(medium), keeps)
 
     def band(self, highest: float, lowest: float = 0.0) -> Self:
         """Make the model of a band of frequencies, for continuation from low to high (Bunks and others, 1995).
@@ -233,9 +212,8 @@ class ElasticWaves(Model):
         other._band = is_above & (frequencies <= positive_number("highest", highest))
         if not other._band.any():
             raise InputError(f"no frequency of the record lies between {lowest:g} and {highest:g}")
-        other.labels = self.acquisition.survey.labels(frequency=frequencies[other._band])
-        columns = (self._to_samples[:, part] for part in slices(self.steps, 512))
-        other.to_data = np.hstack([fft.dct(each, norm="ortho", axis=0)[other._band] for each in columns])
+        other.labels = self.survey.labels(frequency=frequencies[other._band])
+        other._highest = highest
         return other
 
     def noise(self, traces: ArrayLike, *, std: ArrayLike) -> GaussianNoise:
@@ -254,7 +232,7 @@ class ElasticWaves(Model):
         """
         values = finite_array("traces", traces)
         sizes = finite_array("std", std)
-        shape = self.acquisition.survey.shape
+        shape = self.survey.shape
         if values.shape != (*shape, len(self.times)):
             raise InputError(
                 f"the traces must have the shape {(*shape, len(self.times))}, not {values.shape}"
@@ -270,39 +248,47 @@ class ElasticWaves(Model):
         return GaussianNoise(values.ravel(), std=sizes.ravel())
 
     def wavefield(
-        self, parameter: Medium | Mapping[str, FieldLike] | None = None, *, source: int = 0, every: int = 1
+        self,
+        parameter: Medium | Mapping[str, FieldLike] | None = None,
+        *,
+        source: int = 0,
+        every: int = 1,
+        field: Literal["displacement", "pressure"] = "displacement",
     ) -> Iterator[tuple[float, fem.Function]]:
-        """Step the displacement of one source through time. All ranks iterate together.
+        """Step the wave of one source through time. All ranks iterate together.
 
         Args:
             parameter: As for `model(m)`.
             source: The index of the source.
             every: The number of steps between snapshots.
+            field: The solid's displacement, which is shown as zero in water; or the water's pressure.
 
         Yields:
-            The time and the displacement, which is the same `Function` each time.
+            The time and the field, which is the same `Function` each time.
 
         Raises:
             InputError: If there is no such source.
             SolveError: As for `model(m)`.
         """
-        if whole_number("source", source) >= self.acquisition.survey.count:
-            raise InputError(f"there are {self.acquisition.survey.count} sources, counted from 0")
-        elements, every = self.elements, whole_number("every", every, 1)
-        coefficients = self.operator(self._medium_of(parameter)).coefficients(self.time_step)
-        loads, states = self.acquisition.shots(slice(source, source + 1))[0].loads, at_rest(elements)
-        sweep = Sweep(elements, coefficients, {0: loads})
-        function = fem.Function(elements.space, name="displacement")
-        for step in range(every, self.steps + 1, every):
-            sweep.run(states, range(step - every, step))
-            function.x.array.reshape(-1, elements.dim)[elements.dofs] = states[0, 0]
-            function.x.scatter_forward()
-            yield self.acquisition.timing.start + step * self.time_step, function
+        if whole_number("source", source) >= self.survey.count:
+            raise InputError(f"there are {self.survey.count} sources, counted from 0")
+        if field not in ("displacement", "pressure"):
+            raise InputError(f"field must be 'displacement' or 'pressure', not {field!r}")
+        own, every = self.discretization, whole_number("every", every, 1)
+        scheme, elements = own.scheme(*own.evaluate(parameter)), own.elements
+        timing = own.acquisition.timing(scheme.step, 1)
+        loads = loads_of(own.acquisition.shots(slice(source, source + 1))[0], timing)
+        wave = Wave(scheme, loads, None, scale_for(scheme, loads))
+        function, show = elements.viewer(int(field == "pressure"), field)
+        for step in range(every, timing.steps + 1, every):
+            wave.advance(step)
+            show(wave.phases[field == "pressure"].field.u / np.float64(wave.scale))
+            yield timing.start + step * scheme.step, function
 
     @property
     def data_shape(self) -> tuple[int, ...]:  # type: ignore[override]
         """The shape of the array that a call gives."""
-        return (*self.acquisition.survey.shape, -1) if self._band is None else (-1,)
+        return (*self.survey.shape, -1) if self._band is None else (-1,)
 
     @property
     def known_parts(self) -> frozenset[str]:
@@ -315,31 +301,3 @@ class ElasticWaves(Model):
                 f"the prior must be a dict with some of the parts {PARTS}, as Medium.prior gives"
             )
         return compose(SeismicMap(self, parts), prior)
-
-
-def _rounded_down(step: float) -> float:
-    """Return a time step with two significant digits, so that rounding errors do not change it."""
-    unit = 10 ** np.floor(np.log10(step) - 1)
-    return float(f"{unit * np.floor(step / unit):.2g}")
-
-
-def _highest_frequency(survey: Survey, times: Array, derivative: int) -> tuple[float, str]:
-    """Return the highest frequency in the traces, and the advice to give if the mesh cannot take it.
-
-    A moment radiates its rate, and so counts with one more `derivative`.
-    """
-    found = [bandwidth(each.wavelet, times, derivative + bool(each.tensor.any())) for each in survey.emitters]
-    values = survey.emitters[int(np.argmax(found))].wavelet(np.linspace(min(times[0], 0.0), times[-1], 1000))
-    advice = ", which the wavelets reach. If you fit only a band below that, pass highest_frequency="
-    if abs(values[0]) > 1e-4 * np.abs(values).max():
-        advice = ". A wavelet jumps from rest at the start: delay it, or let the times begin earlier"
-    return max(found), advice
-
-
-def _rough_displacement(elements: SpectralElements) -> Array:
-    """Return a displacement with all wavelengths in it, which does not depend on the ranks."""
-    (lower, upper) = bounding_boxes(elements.mesh)[1][:, : elements.dim]
-    x = np.zeros((elements.count, elements.dim))
-    x[elements.nodes] = (elements.coordinates() - lower) / (upper - lower)
-    irrationals = np.sqrt([[2, 3, 5], [7, 11, 13], [17, 19, 23]])[: elements.dim, : elements.dim]
-    return np.sin(1e5 * (x @ irrationals + 1) ** 2)

@@ -11,7 +11,7 @@ from scipy.interpolate import make_interp_spline
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array, DataLabels
-from infdim_bayes.physics.seismic.dispersion import Wavelet
+from infdim_bayes.physics.seismic.solver.dispersion import Wavelet
 from infdim_bayes.runtime.checks import finite_array, positive_number
 
 
@@ -34,13 +34,16 @@ def ricker(frequency: float, delay: float | None = None) -> Wavelet:
 
 
 class Emitter:
-    """A point source. Its work on a displacement u is the wavelet times `force` . u + `tensor` : grad u, at its
-    `place`.
+    """A point source at a `place`.
+
+    It acts on a displacement u and a pressure p by the wavelet times `force` . u + `tensor` : grad u + `strength` p.
     """
+
+    strength = 0.0
 
     def __init__(self, place: ArrayLike, wavelet: Wavelet | ArrayLike) -> None:
         self.place = finite_array("place", place)
-        self._given = wavelet if callable(wavelet) else _spline(wavelet)
+        self.signal = wavelet if callable(wavelet) else _spline(wavelet)
         if self.place.shape not in ((2,), (3,)):
             raise InputError(
                 f"a source's place must be 2 or 3 coordinates, but has the shape {self.place.shape}"
@@ -49,7 +52,7 @@ class Emitter:
 
     def wavelet(self, times: Array) -> Array:
         """Return the source time function at these times."""
-        return _shaped("the wavelet's result", self._given(times), times.shape)
+        return _shaped("the wavelet's result", self.signal(times), times.shape)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__} at {self.place.tolist()}"
@@ -94,6 +97,26 @@ class MomentTensor(Emitter):
             raise InputError("a moment tensor must be symmetric")
 
 
+class PressureSource(Emitter):
+    """A source in water, such as an air gun, times a wavelet.
+
+    It injects a volume whose second derivative in time is the strength times the wavelet. In open water in 3D, the
+    pressure at the distance r is then density * strength * wavelet(t - r / vp) / (4 pi r). In 2D it is a line source.
+
+    Args:
+        place: Its 2 or 3 coordinates.
+        strength: One number.
+        wavelet: As for `PointForce`.
+
+    Raises:
+        InputError: If a shape is wrong.
+    """
+
+    def __init__(self, place: ArrayLike, strength: float, wavelet: Wavelet | ArrayLike) -> None:
+        super().__init__(place, wavelet)
+        self.strength = float(_shaped("strength", strength, ()))
+
+
 def _shaped(name: str, given: Any, shape: tuple[int, ...]) -> Array:
     if (array := finite_array(name, given)).shape != shape:
         raise InputError(f"{name} must have the shape {shape}, not {array.shape}")
@@ -118,7 +141,7 @@ class Survey:
     Attributes:
         emitters: All point sources. Several may fire together, as one source.
         emitter_sources: The source of each emitter.
-        receivers: The distinct pairs of a place and a component that are read.
+        receivers: The distinct pairs of a place and a component that are read. The last component is the pressure.
         trace_sources: The source of each trace.
         trace_receivers: The row of `receivers` that each trace reads.
         shape: That in which users get the traces, without the axis of time.
@@ -141,14 +164,17 @@ class Survey:
         return int(self.emitter_sources[-1]) + 1
 
     @staticmethod
-    def of(sources: Any, receivers: Any, dim: int) -> "Survey":
-        """Check the arguments of `ElasticWaves`, and list the traces. `dim` is the mesh's dimension."""
+    def of(sources: Any, receivers: Any, dim: int, reads_pressure: bool = False) -> "Survey":
+        """Check the arguments of `ElasticWaves`, and list the traces. `dim` is the mesh's dimension.
+
+        The component `dim` is the pressure. With `reads_pressure`, all receivers have it.
+        """
         given = list(sources) if isinstance(sources, Iterable) else [sources]
         shots = [list(each) if isinstance(each, list | tuple) else [each] for each in given]
         emitters = [each for shot in shots for each in shot]
         if not (shots and all(shots) and all(isinstance(each, Emitter) for each in emitters)):
             raise InputError(
-                "sources must be a list of PointForce and MomentTensor, or of lists that fire together"
+                "sources must be a list of PointForce, MomentTensor and PressureSource, or of lists that fire together"
             )
         points = receivers if isinstance(receivers, Points) else Points(np.atleast_2d(receivers))
         if any(len(each.place) != dim for each in emitters) or points.points.shape[1] != dim:
@@ -157,22 +183,28 @@ class Survey:
             raise InputError("receivers take no times or directions; each records a whole trace")
         for name, numbers, count in (
             ("source", points.sources, len(shots)),
-            ("component", points.components, dim),
+            ("component", points.components, dim + 1),
         ):
             if numbers is not None and numbers.max() >= count:
                 row = points.name_row(int(numbers.argmax()))
                 raise InputError(
                     f"the receiver in {row} has the {name} {numbers.max()}, but there are {count}, from 0"
                 )
+        if reads_pressure and points.components is not None and (points.components != dim).any():
+            raise InputError(
+                f"with quantity='pressure' the receivers have no components. To mix hydrophones with geophones, give "
+                f"the geophones' quantity, and give the hydrophones the component {dim}"
+            )
         shape = (
             *([len(shots)] if points.sources is None else []),
             len(points),
-            *([dim] if points.components is None else []),
+            *([dim] if points.components is None and not reads_pressure else []),
         )
         indices = np.indices(shape).reshape(len(shape), -1)
         rows = indices[1 if points.sources is None else 0]
         trace_sources = indices[0] if points.sources is None else points.sources[rows]
         components = indices[-1] if points.components is None else points.components[rows]
+        components = np.full(len(rows), dim) if reads_pressure else components
         distinct, firsts, trace_receivers = np.unique(
             np.column_stack([points.points[rows], components]), axis=0, return_index=True, return_inverse=True
         )

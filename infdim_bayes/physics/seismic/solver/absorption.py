@@ -74,7 +74,9 @@ def profiles(
 ) -> Profiles:
     """Return the rates of a layer that is `count` cells deep. The call is collective."""
     depth = np.append(0, np.add.outer(np.arange(count), points.line[1:])) / max(count, 1)
-    crossings = np.array([points.largest(speeds.fastest[side.cells]) / (count * side.thickness) for side in sides])
+    crossings = np.array(
+        [points.largest(speeds.fastest[side.cells]) / (count * side.thickness) for side in sides]
+    )
     peaks = 1.5 * np.log(1 / REFLECTION) * crossings
     return Profiles(
         np.outer(peaks, depth**2),
@@ -96,7 +98,9 @@ def dashpots(
     on = np.concatenate([(cells[:, None] * size + face.points).ravel() for cells, face in chosen])
     damped, matrices = [on[:0]], [np.zeros((0, 2, dim, dim))]
     if not has_layer:
-        vectors = np.concatenate([geometry.areas(*each, points.end_weight) for each in chosen]).reshape(-1, dim)
+        vectors = np.concatenate([geometry.areas(*each, points.end_weight) for each in chosen]).reshape(
+            -1, dim
+        )
         areas = np.linalg.norm(vectors, axis=1)[:, None, None]
         across = vectors[:, :, None] * vectors[:, None, :] / areas
         damped.append(on)

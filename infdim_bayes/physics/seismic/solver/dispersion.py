@@ -2,10 +2,11 @@
 
 At the frequency omega, leapfrog solves the equations exactly for W = (2 / dt) sin(omega dt / 2). So a load with the
 wavelet's spectrum at W, times dW / d omega, gives steps u_n of which the sum of 2 u_n J_2n(2 t / dt) is the solution at
-the time t. Only the damping is left with an error of second order.
+the time t. Only the absorption is left with an error of second order.
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
 import numpy as np
 from scipy import fft
@@ -16,7 +17,7 @@ from infdim_bayes.extend import Array
 from infdim_bayes.linalg.blocks import slices
 
 FADE_STEPS = 5
-"""After the last sample, wavelets fade out with this standard deviation, in steps.
+"""After the last sample, wavelets fade out with this standard deviation, in steps, or with the stride if that is longer.
 
 For a ramp, the fading changes the traces by 2e-6 at 1 step, and by under 1e-10 from 3 steps on.
 """
@@ -25,59 +26,77 @@ NEGLECTED_ENERGY = (1e-4, 1e-3)
 
 The first gives the usual rule for a Ricker wavelet, of 2.5 times its peak frequency.
 """
+TAPE_MARGIN = 8
+"""A wave between its snapshots is interpolated from so many on each side, by a sinc under a Gaussian."""
 MAX_SAMPLER_BYTES = 2**30
 """The matrix from the steps to the samples may take this much memory."""
 
 type Wavelet = Callable[[Array], Array]
 
 
-def bandwidth(wavelet: Wavelet, times: Array, derivative: int) -> float:
-    """Return the highest frequency in this derivative of the wavelet: for Ricker's, about 2.5 times the peak's."""
+def spectrum(wavelet: Wavelet, times: Array, derivative: int) -> tuple[Array, Array, float]:
+    """Return frequencies, the share of each in this derivative of the wavelet, and the highest that matters.
+
+    For Ricker's wavelet, that is about 2.5 times the peak's.
+    """
     start, count = min(times[0], 0.0), 2**15
     step = (times[-1] - start) / count
     fractions = np.arange(int(1.5 * count)) / count
     # The wavelet is tapered after the record, so that cutting it off adds no high frequencies.
     values = wavelet(start + step * np.arange(len(fractions))) * erfc((fractions - 1.2) / 0.07)
     frequencies = fft.rfftfreq(4 * count, step)
-    energy = np.abs(fft.rfft(values, 4 * count)) ** 2
-
-    def highest(energy: Array, neglected: float) -> float:
-        return float(frequencies[np.searchsorted(energy.cumsum(), (1 - neglected) * energy.sum())])
-
-    own = highest(energy, NEGLECTED_ENERGY[0])
+    energy = np.abs(fft.rfft(values / (np.abs(values).max() or 1.0), 4 * count)) ** 2
+    own = edge_of(frequencies, energy, NEGLECTED_ENERGY[0])
     # Beyond, a derivative would magnify the noise of a table or a tiny onset.
-    is_near = frequencies <= 4 * own
-    return (
-        highest(energy * is_near * frequencies ** (2 * derivative), NEGLECTED_ENERGY[1])
-        if derivative
-        else own
-    )
+    energy *= (frequencies <= 4 * own) * frequencies ** (2 * derivative)
+    highest = edge_of(frequencies, energy, NEGLECTED_ENERGY[1]) if derivative else own
+    return frequencies, energy / (energy.sum() or 1.0), highest
+
+
+def edge_of(frequencies: Array, energy: Array, neglected: float) -> float:
+    """Return the frequency above which this fraction of the energy lies."""
+    sums = energy.cumsum()
+    return float(frequencies[np.searchsorted(sums, (1 - neglected) * sums[-1])])
 
 
 class TimeSteps:
     """These are the time steps of a record, with the forward and the inverse time-dispersion transform.
 
-    The steps start at 0, or at the first of the `times` if that is earlier. They go a little past the last, until
-    the Bessel functions of the inverse transform have decayed.
+    Args:
+        times: Those of the samples.
+        wavelets: Those of the sources.
+        step: The length of a step.
+        stride: The number of steps from one snapshot to the next.
+
+    Attributes:
+        start: The time of step 0, which is 0 or the first sample's if that is earlier.
+        recorded: The number of steps that the samples need. They go on until the Bessel functions have decayed.
+        steps: The number that derivatives need, for which they go on for some more snapshots.
+        visits: The steps of the snapshots.
     """
 
-    def __init__(self, times: Array, step: float) -> None:
-        self.step, self.start, self._times = step, min(times[0], 0.0), times
-        self._last = (times[-1] - self.start) / step
-        self.steps = int(self._last + 4.5 * self._last ** (1 / 3)) + 5
+    def __init__(self, times: Array, wavelets: Sequence[Wavelet], step: float, stride: int = 1) -> None:
+        self.step, self.stride, self.start = step, stride, min(times[0], 0.0)
+        self._times, self._wavelets, self._last = times, wavelets, (times[-1] - self.start) / step
+        self.recorded = int(self._last + 4.5 * self._last ** (1 / 3)) + 5
+        self.steps = max(self.recorded, int(self._last) + TAPE_MARGIN * stride * (stride > 1)) + 1
+        self.visits = range(0, self.steps, stride)
         if 8 * self.steps * len(times) > MAX_SAMPLER_BYTES:
             raise InputError(
                 f"{len(times):,} samples times {self.steps:,} steps pass the limit of {MAX_SAMPLER_BYTES // 8:,}; "
                 "take fewer samples. Four for the shortest period are enough"
             )
-        self._length = 2 * fft.next_fast_len(self.steps + 12 * FADE_STEPS, real=True)
+        self._fade = max(FADE_STEPS, stride)
+        self._length = 2 * fft.next_fast_len(self.steps + 12 * self._fade, real=True)
         self._angles = np.pi * np.arange(self._length // 2 + 1) / self._length
+        self._samplers: dict[tuple[int, bool], Array] = {}
 
-    def loads(self, wavelets: Sequence[Wavelet]) -> Array:
-        """Return the wavelets' forward transforms, which are the loads, by step and wavelet."""
-        steps = np.arange(int(self._last) + 12 * FADE_STEPS)
-        fading = erfc((steps - self._last - 6 * FADE_STEPS) / (FADE_STEPS * np.sqrt(2))) / 2
-        values = np.column_stack([each(self.start + self.step * steps) * fading for each in wavelets])
+    @cached_property
+    def loads(self) -> Array:
+        """The wavelets' forward transforms, by step and wavelet."""
+        steps = np.arange(int(self._last) + 12 * self._fade)
+        fading = erfc((steps - self._last - 6 * self._fade) / (self._fade * np.sqrt(2))) / 2
+        values = np.column_stack([each(self.start + self.step * steps) * fading for each in self._wavelets])
         used = np.flatnonzero((np.abs(values) > 1e-17 * np.abs(values).max(axis=0)).any(axis=1))
         spectra = [
             np.exp(-2j * np.outer(np.sin(self._angles[part]), used)) @ values[used]
@@ -85,10 +104,19 @@ class TimeSteps:
         ]
         return fft.irfft(np.cos(self._angles)[:, None] * np.vstack(spectra), axis=0)[: self.steps]
 
-    def sampler(self, derivative: int) -> Array:
-        """Return the inverse transform, as a matrix from the steps to the samples of this derivative in time."""
-        rates, matrix = 2 * np.sin(self._angles) / self.step, np.empty((len(self._times), self.steps))
-        for part in slices(len(self._times), 256):
-            phases = np.outer(self._times[part] - self.start, rates) + derivative * np.pi / 2
-            matrix[part] = 2 * fft.irfft(rates**derivative * np.cos(phases))[:, : self.steps]
-        return matrix
+    def sampler(self, derivative: int, is_smooth: bool = False) -> Array:
+        """Return the inverse transform, as a matrix from the steps to the samples of this derivative in time.
+
+        Its last column is zero. If it `is_smooth`, it leaves out the frequencies that the snapshots cannot hold.
+        """
+        is_smooth &= self.stride > 1
+        if (derivative, is_smooth) not in self._samplers:
+            rates, matrix = 2 * np.sin(self._angles) / self.step, np.zeros((len(self._times), self.steps))
+            gains, count = rates**derivative, self.steps - 1 if is_smooth else self.recorded
+            if is_smooth:
+                gains *= erfc((2 * self._angles * self.stride - np.pi) * TAPE_MARGIN / 5) / 2
+            for part in slices(len(self._times), 256):
+                phases = np.outer(self._times[part] - self.start, rates) + derivative * np.pi / 2
+                matrix[part, :count] = 2 * fft.irfft(gains * np.cos(phases))[:, :count]
+            self._samplers[derivative, is_smooth] = matrix
+        return self._samplers[derivative, is_smooth]

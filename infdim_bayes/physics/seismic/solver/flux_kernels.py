@@ -97,7 +97,9 @@ def _make_maps(dim: int, components: int) -> tuple[Any, Any, Any]:
     """
 
     @subroutine(forceinline=True)
-    def fetch(tensor: np.ndarray, inverses: np.ndarray, p: int, local: np.ndarray, inverse: np.ndarray) -> None:
+    def fetch(
+        tensor: np.ndarray, inverses: np.ndarray, p: int, local: np.ndarray, inverse: np.ndarray
+    ) -> None:
         """Load a point's derivatives and inverse Jacobian. Affine cells keep that of their first point."""
         for a in range(dim):
             for i in range(components):
@@ -139,7 +141,9 @@ def _make_stretching(dim: int, components: int) -> tuple[Any, Any]:
             if a < len(stretches):
                 gain, decay, own = stretches[a, p, 1], stretches[a, p, 2], memory[a, p]
                 for i in range(components):
-                    local[a * components + i] += respond(local[a * components + i], gain, decay, own, first + i)
+                    local[a * components + i] += respond(
+                        local[a * components + i], gain, decay, own, first + i
+                    )
 
     @subroutine(forceinline=True)
     def multiply(values: np.ndarray, stretches: np.ndarray, decay: float, memory: np.ndarray, p: int) -> None:
@@ -274,8 +278,14 @@ def make_solid_fluxes(dim: int) -> Any:
         gains = as_vectors(filters.relaxations, (groups, points, len(decays), 2))[0 if is_uniform else group]
         relaxed = as_vectors(relaxation_memory, (groups, points, len(decays), entries))[group]
         of_strains, of_moduli = (groups, points, entries), (groups, points, 2)
-        duals, strains = as_vectors(visit.duals, of_strains)[group], as_vectors(visit.strains, of_strains)[group]
-        partner, images = as_vectors(visit.partner, of_strains)[group], as_vectors(visit.images, of_moduli)[group]
+        duals, strains = (
+            as_vectors(visit.duals, of_strains)[group],
+            as_vectors(visit.strains, of_strains)[group],
+        )
+        partner, images = (
+            as_vectors(visit.partner, of_strains)[group],
+            as_vectors(visit.images, of_moduli)[group],
+        )
         incident = as_vectors(visit.incident, of_strains)[group]
         changes = as_vectors(visit.changes, of_moduli)[group]
         local, inverse = local_like(tensor, square), local_like(tensor, square)

@@ -178,7 +178,9 @@ def _make_moves(components: int) -> tuple[Any, Any]:
                 u[width * node + i] = value + respond(value, gain, decay, memory, width * node + i)
 
     @subroutine(**_FUSED)
-    def move_damped(u: np.ndarray, w: np.ndarray, q: np.ndarray, damping: np.ndarray, moves: np.ndarray) -> None:
+    def move_damped(
+        u: np.ndarray, w: np.ndarray, q: np.ndarray, damping: np.ndarray, moves: np.ndarray
+    ) -> None:
         z = local_like(u, components)
         for k in range(len(damping)):
             for i in range(components):
@@ -243,7 +245,9 @@ def _make_water_forces(dim: int, matrix: np.ndarray) -> Any:
         (nodes, geometry, _, _, _), coefficients, field = water
         for g in range(len(nodes)):
             differentiate(field.u, nodes[g], work)
-            water_fluxes(work, geometry[g], coefficients.moduli[g], g, coefficients.filters, field.stretch_memory)
+            water_fluxes(
+                work, geometry[g], coefficients.moduli[g], g, coefficients.filters, field.stretch_memory
+            )
             integrate(field.q, nodes[g], work)
 
     return add_water_forces

@@ -41,7 +41,9 @@ class LayerCells(NamedTuple):
 
     def take(self, cells: Indices) -> "LayerCells":
         """Return some of the cells."""
-        return LayerCells(Geometry(*(each[cells] for each in self.geometry)), *(each[cells] for each in self[1:]))
+        return LayerCells(
+            Geometry(*(each[cells] for each in self.geometry)), *(each[cells] for each in self[1:])
+        )
 
 
 class Side(NamedTuple):
@@ -78,7 +80,9 @@ def extrude(
     for side in range(total):
         chosen = [(np.flatnonzero(labels[:, k] == side), face) for k, face in enumerate(points.faces)]
         normals = _normals(points, geometry, nodes, chosen)
-        extents = [1 / np.linalg.norm(geometry.inverses_on(*each)[:, 0, each[1].axis], axis=-1) for each in chosen]
+        extents = [
+            1 / np.linalg.norm(geometry.inverses_on(*each)[:, 0, each[1].axis], axis=-1) for each in chosen
+        ]
         thickness = float(np.median(np.concatenate(points.comm.allgather(np.concatenate(extents)))))
         sides.append(Side(thickness, np.concatenate([cells for cells, _ in chosen])))
         bases = [(own, *each) for each in chosen]
@@ -86,7 +90,15 @@ def extrude(
             (block, _flanks(block, face, nodes, normals), face) for block in blocks for face in points.faces
         ]
         blocks += [
-            _extruded(points, block, cells, face, thickness * normals[_base_nodes(block, cells, face, nodes)], side, count)
+            _extruded(
+                points,
+                block,
+                cells,
+                face,
+                thickness * normals[_base_nodes(block, cells, face, nodes)],
+                side,
+                count,
+            )
             for block, cells, face in bases
             if len(cells)
         ]
@@ -97,7 +109,9 @@ def _base_nodes(block: LayerCells, cells: Indices, face: Face, nodes: Indices) -
     return nodes.ravel()[block.origins[cells[:, None], face.points]]
 
 
-def _normals(points: Quadrature, geometry: Geometry, nodes: Indices, chosen: list[tuple[Indices, Face]]) -> Array:
+def _normals(
+    points: Quadrature, geometry: Geometry, nodes: Indices, chosen: list[tuple[Indices, Face]]
+) -> Array:
     """Return the unit normal of the chosen faces at each node, which is zero off them. The call is collective."""
     on = np.concatenate([nodes[cells[:, None], face.points] for cells, face in chosen])
     areas = np.concatenate([geometry.areas(*each, points.end_weight) for each in chosen])
@@ -170,7 +184,10 @@ def _sides(vertices: Indices, areas: Array, centres: Array) -> Indices:
     if not len(vertices):
         return np.zeros(0, int)
     normals = areas / np.linalg.norm(areas, axis=1, keepdims=True)
-    faces, columns = np.arange(len(vertices)).repeat(vertices.shape[1]), np.unique(vertices, return_inverse=True)[1]
+    faces, columns = (
+        np.arange(len(vertices)).repeat(vertices.shape[1]),
+        np.unique(vertices, return_inverse=True)[1],
+    )
     incidence = coo_array((np.ones(len(faces)), (faces, columns.ravel()))).tocsr()
     first, second = (incidence @ incidence.T).tocoo().coords
     is_smooth = (normals[first] * normals[second]).sum(axis=1) > SHARP

@@ -1,293 +1,268 @@
-"""Leapfrog steps in one medium, and their way back within a memory budget. `kernels` describes the scheme."""
+"""One wave on its way through time, what it leaves on a tape, and the longest step that is stable.
 
-import weakref
-from collections.abc import Mapping, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+`kernels` describes the scheme. A *visit* is a step at which a wave is recorded, imaged or scattered into.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 from scipy.sparse import csr_array
 
-from infdim_bayes.core.models.revolve import Trajectory
 from infdim_bayes.extend import Array
-from infdim_bayes.linalg.blocks import slices
-from infdim_bayes.physics.seismic.kernels import Coefficients, ImageArrays, ProbeArrays, Q, U
-from infdim_bayes.physics.seismic.spectral_elements import SpectralElements
+from infdim_bayes.physics.seismic.solver.flux_kernels import Visit, strain_entries
+from infdim_bayes.physics.seismic.solver.kernels import ProbeArrays
+from infdim_bayes.physics.seismic.solver.scheme import Material, Matrices, Scheme, WaveOperator
+from infdim_bayes.physics.seismic.solver.spectral_elements import ungrouped
 from infdim_bayes.runtime.collectives import allreduce_sum
-from infdim_bayes.runtime.simd import LANES, aligned_zeros
+from infdim_bayes.runtime.simd import aligned_zeros
 
-LANCZOS_STEPS = 40
-"""This many steps of Lanczos's method estimate the highest frequency.
-
-On a few hundred cells of degree 4, 10 steps fell short by up to 0.4 %, and 40 by under 1e-8. The time step allows 2 %.
-"""
-
-
-class Material(NamedTuple):
-    """These are the material's values at the quadrature points, a change of them, or a gradient in them.
-
-    The stiffness, the mass and the damping are linear in them.
-    """
-
-    lame: Any
-    shear: Any
-    density: Any
-    p_impedance: Any
-    s_impedance: Any
-
-
-class ElasticOperator:
-    """This holds the stiffness K, the diagonal mass M and the damping C of M u'' + C u' + K u = f in a material."""
-
-    def __init__(self, elements: SpectralElements, material: Material) -> None:
-        self.elements, dim, points = elements, elements.dim, elements.damped_points
-        self.moduli = elements.grouped(np.stack([-elements.volumes * each for each in material[:2]], axis=-1))
-        nodes = elements.nodes.ravel()
-        self.mass = elements.assembled(nodes, (elements.volumes * material.density).reshape(-1, 1))[:, 0]
-        impedances = np.stack([each.ravel()[points] for each in material[3:]], axis=1)
-        dashpots = np.einsum("pk,pkij->pij", impedances, elements.dashpots).reshape(-1, dim * dim)
-        damping = elements.assembled(nodes[points], dashpots, elements.first_damped)
-        self.damping = damping.reshape(-1, dim, dim)
-
-    def coefficients(self, step: float, change: "ElasticOperator | None" = None) -> list[Coefficients]:
-        """Return the scheme's coefficients for this time step, followed by their derivatives along any `change`."""
-        inverse_mass, damped = step**2 / self.mass, slice(self.elements.first_damped, None)
-        scale = inverse_mass[damped, None, None] / (2 * step)
-        damping = np.linalg.inv(np.eye(self.elements.dim) + scale * self.damping)
-        both = [Coefficients(self.moduli, inverse_mass, damping)]
-        if change:
-            growth = change.mass / self.mass
-            rate = scale * (change.damping - growth[damped, None, None] * self.damping)
-            both.append(Coefficients(change.moduli, -growth * inverse_mass, -damping @ rate @ damping))
-        return both
-
-    def highest_frequency(self, start: Array) -> float:
-        """Estimate the largest angular eigenfrequency from below, by Lanczos's method from this displacement."""
-        elements, product = self.elements, Stiffness(self)
-        roots = np.sqrt(self.mass)[:, None].repeat(elements.dim, axis=1)  # broadcasting a short axis is slow
-        is_owned = np.ones_like(roots)
-        is_owned[elements.halo[elements.first_ghost :]] = 0.0
-
-        def dot(a: Array, b: Array) -> float:
-            return float(allreduce_sum(elements.comm, np.vdot(a * is_owned, b)))
-
-        now, before, diagonal, off_diagonal = start / np.sqrt(dot(start, start)), 0 * start, [], [0.0]
-        for _ in range(LANCZOS_STEPS):
-            residual = product(now / roots) / roots - off_diagonal[-1] * before
-            diagonal.append(dot(residual, now))
-            residual -= diagonal[-1] * now
-            off_diagonal.append(np.sqrt(dot(residual, residual)))
-            if not off_diagonal[-1] > 1e-10 * diagonal[0]:
-                break
-            now, before = residual / off_diagonal[-1], now
-        return float(np.sqrt(scipy.linalg.eigvalsh_tridiagonal(diagonal, off_diagonal[1:-1])[-1]))
-
+AMPLITUDE = 2.0**16
+"""Loads are scaled to move their nodes by about this much, so that single precision has room in any units."""
 
 type Probes = tuple[csr_array, Array]
-"""A matrix has a row on the displacement for each source or receiver. An array has their values, by step and row."""
+"""A matrix has a row on a field vector for each source or receiver. An array has their values, by step and row."""
 
 
-def at_rest(elements: SpectralElements, fields: int = 1) -> Array:
-    """Return the states of fields at rest, by field, displacement or momentum, node and component."""
-    return aligned_zeros(fields, 2, elements.count, elements.dim)
+class Snapshot(NamedTuple):
+    """This is the solid at one step: what the medium multiplies in a wave, or what tests that in an adjoint wave.
 
+    The sums of products of the two kinds are the `Images`. Any axes before those named here count snapshots.
 
-def _new_tapes(elements: SpectralElements, rows: int, fields: int) -> Array:
-    return aligned_zeros(rows, fields, elements.count - elements.first_damped, elements.dim)
+    Attributes:
+        strains: The filtered duals of the strains, or the strains, by group, point, entry and lane.
+        inertia: The second difference of y, or u, by node and padded component. It has no nodes unless the density
+            is inferred.
+        drag: The sum of the moves before and after, or u, by damped node and padded component.
+    """
+
+    strains: np.ndarray
+    inertia: np.ndarray
+    drag: np.ndarray
+
+    @staticmethod
+    def shapes(scheme: Scheme, has_mass: bool) -> list[tuple[int, ...]]:
+        """Return those of one snapshot's arrays."""
+        solid, (groups, points, _, lanes) = scheme.elements.solid, scheme.operator.solid.moduli.shape
+        return [
+            (groups, points, strain_entries(solid.components), lanes),
+            (solid.count * has_mass, solid.width),
+            (solid.first_in_layer - solid.first_damped, solid.width),
+        ]
+
+    @staticmethod
+    def tape(scheme: Scheme, has_mass: bool, count: int) -> "Snapshot":
+        """Return room for so many snapshots."""
+        return Snapshot(
+            *(aligned_zeros(count, *each, dtype=scheme.dtype) for each in Snapshot.shapes(scheme, has_mass))
+        )
+
+    def row(self, index: int) -> "Snapshot":
+        """Return one snapshot of a tape."""
+        return Snapshot(self.strains[index], self.inertia[index], self.drag[index])
 
 
 class Images:
-    """These are the zero-lag correlations of the forward and the adjoint field, which give the gradient.
+    """These are the zero-lag correlations of a wave and its adjoint, which give the gradient.
 
-    Args:
-        has_mass: Whether the gradient in the density is wanted.
+    Attributes:
+        moduli: Those of the strains' first entries, and of their others, by group, point, modulus and lane.
+        mass: Those of the inertia, by node and padded component.
+        damping: Those of the adjoint's and the wave's drag, by damped node and their two padded components.
     """
 
-    def __init__(self, elements: SpectralElements, has_mass: bool) -> None:
-        self._elements, self._has_mass = elements, has_mass
-        self.arrays = ImageArrays(
-            moduli=aligned_zeros(elements.groups, elements.nodes.shape[1], 2, LANES),
-            mass=aligned_zeros(elements.count if has_mass else 0),
-            damping=aligned_zeros(elements.count - elements.first_damped, elements.dim, elements.dim),
+    def __init__(self, scheme: Scheme, has_mass: bool) -> None:
+        self._scheme, (_, inertia, drag) = scheme, Snapshot.shapes(scheme, has_mass)
+        self.moduli = aligned_zeros(*scheme.operator.solid.moduli.shape, dtype=scheme.dtype)
+        self.mass, self.damping = np.zeros(inertia, scheme.dtype), np.zeros((*drag, drag[1]))
+
+    def gradient(self, factor: float) -> Material:
+        """Return the gradient in the material, for sums that lack this factor."""
+        solid, step, dim = self._scheme.elements.solid, self._scheme.step, self._scheme.elements.dim
+        sums, points, weights = (
+            ungrouped(self.moduli, len(solid.nodes)),
+            solid.damped_points,
+            -factor * solid.volumes,
         )
-
-    def gradient(self, step: float) -> Material:
-        """Return the gradient in the material, for sweeps with this time step."""
-        elements, points, sums = self._elements, self._elements.damped_points, self.arrays
-        moduli, volumes = elements.ungrouped(sums.moduli), elements.volumes
-        density = sums.mass[elements.nodes] * volumes / step**2 if self._has_mass else 0 * volumes
-        damping = sums.damping[elements.nodes.ravel()[points] - elements.first_damped] / (2 * step)
-        impedances = (
-            np.bincount(points, each, volumes.size).reshape(volumes.shape)
-            for each in np.einsum("pij,pkij->kp", damping, elements.dashpots)
+        unrelaxed = self._scheme.operator.relaxation.unrelaxed
+        moduli = [solid.restricted(weights * sums[..., k]) * unrelaxed[..., k] for k in range(2)]
+        density = impedance = np.broadcast_to(0.0, shape := moduli[0].shape)
+        if len(self.mass):
+            density = solid.restricted(weights * self.mass.sum(axis=1, dtype=float)[solid.nodes]) / step**2
+        if not len(points):
+            return Material(moduli[0], moduli[1], density, impedance, impedance)
+        damping = self.damping[solid.nodes.ravel()[points] - solid.first_damped, :dim, :dim] * (
+            -factor / (2 * step)
         )
-        return Material(-volumes * moduli[..., 0], -volumes * moduli[..., 1], density, *impedances)
+        p_impedance, s_impedance = (
+            np.bincount(points, each, moduli[0].size).reshape(shape)
+            for each in np.einsum("pij,pkij->kp", damping, solid.dashpots)
+        )
+        return Material(moduli[0], moduli[1], density, p_impedance, s_impedance)
 
 
-_NO_IMAGES = ImageArrays(np.zeros((0, 0, 0, 0)), np.zeros(0), np.zeros((0, 0, 0)))
-_NO_TAPES = np.zeros((0, 0, 0, 0))
+def scale_for(scheme: Scheme, loads: Probes) -> float:
+    """Return the power of two by which a wave is to multiply these loads. The call is collective."""
+    (rows, values), elements = loads, scheme.elements
+    solid, water = (each.inverse_mass for each in scheme.coefficients)
+    columns, in_water = rows.indices, rows.indices >= elements.first_pressure
+    moves = np.abs(rows.data) * np.abs(values).max(axis=0, initial=0).repeat(np.diff(rows.indptr))
+    moves[in_water] *= water[columns[in_water] - elements.first_pressure]
+    moves[~in_water] *= solid[columns[~in_water] // elements.solid.width]
+    largest = elements.points.largest(moves)
+    return float(np.ldexp(AMPLITUDE, -np.frexp(largest)[1])) if 1e-290 < largest < np.inf else 1.0
 
 
-def _on_states(probes: Mapping[int, Probes], part: int, size: int) -> ProbeArrays:
-    """Stack the probes of the numbered fields into one matrix, on that part of their flattened states."""
-    starts, columns, weights = [np.zeros(1, int)], [np.zeros(0, int)], [np.zeros(0)]
-    for field, (rows, _) in probes.items():
-        starts.append(sum(map(len, columns)) + rows.indptr[1:])
-        columns.append((2 * field + part) * size + rows.indices.astype(int))
-        weights.append(rows.data)
-    # One array of values is not copied, since the steps fill in that of the receivers.
-    values = [each for _, each in probes.values()] or [np.zeros((0, 0))]
-    return ProbeArrays(
-        np.concatenate(starts).astype(np.uint64),
-        np.concatenate(columns).astype(np.uint64),
-        np.concatenate(weights),
-        np.hstack(values) if len(values) > 1 else values[0],
-    )
+def _on_state(probes: Probes | None, first: int, scale: float) -> ProbeArrays:
+    rows, values = probes or (csr_array((0, 1)), np.zeros((0, 0)))
+    columns = rows.indices.astype(np.uint64) + np.uint64(first)
+    return ProbeArrays(rows.indptr.astype(np.uint64), columns, scale * rows.data, values)
 
 
-class Sweep:
-    """A sweep steps several fields together: the bases, and then their tangents in the same order.
+class Wave:
+    """A wave starts from rest. All ranks advance it together.
 
     Args:
-        coefficients: Those of the medium and, if the fields have tangents, their derivatives.
-        loads: The forces, by the number of the field that they act on.
-        reads: The receivers of the last field, whose values the steps fill in.
-        images: Where to add the fields' products. The bases are then the reversed forward field and the adjoint.
+        loads: Its forces, whose values must be contiguous.
+        reads: Its receivers, whose values the steps fill in.
+        scale: The state and the snapshots are this many times the wave, but the readings are not.
+
+    Attributes:
+        state: As `Scheme` lays it out.
+        step: The number of the next step.
     """
 
     def __init__(
-        self,
-        elements: SpectralElements,
-        coefficients: Sequence[Coefficients],
-        loads: Mapping[int, Probes],
-        reads: Probes | None = None,
-        images: Images | None = None,
+        self, scheme: Scheme, loads: Probes | None = None, reads: Probes | None = None, scale: float = 1.0
     ) -> None:
-        bases = 2 if images else 1
-        count, size = bases * len(coefficients), elements.count * elements.dim
-        self._elements, self._buffer = elements, elements.buffer(count * elements.dim)
-        self._arguments = (
-            elements.arrays,
-            coefficients[0],
-            coefficients[-1],
-            bases,
-            _on_states(loads, Q, size),
-            _on_states({count - 1: reads} if reads else {}, U, size),
-            images.arrays if images else _NO_IMAGES,
-            elements.workspace,
-            self._buffer.array.reshape(-1, count, elements.dim),
-            _new_tapes(elements, 1, count)[0],
+        self.scheme, self.scale, self.step, elements = scheme, scale, 0, scheme.elements
+        self.state = aligned_zeros(scheme.size, dtype=scheme.dtype)
+        self.phases = scheme.phases(self.state)
+        probes = _on_state(loads, elements.size, scale), _on_state(reads, 0, 1 / scale)
+        rooms = scheme.work, np.zeros(len(elements.floor)), scheme.buffer.array
+        self._arguments = self.state, *self.phases, scheme.links, scheme.step**2, *probes, *rooms
+        self._nothing, field = self.state[:0], self.phases[0].field
+        self._u, self._q, self._moves = (
+            each.reshape(-1, elements.solid.width) for each in (field.u, field.q, field.moves)
         )
+        self._damped = slice(elements.solid.first_damped, elements.solid.first_in_layer)
 
-    def run(self, states: Array, steps: range, tapes: Array = _NO_TAPES, first_row: int = 0) -> None:
-        """Advance the states in place. The rows of the tapes start at `first_row`, and go the way that the steps do."""
-        assert states.flags.c_contiguous, "the views below must not be copies"
-        views = states.reshape(len(states), 2, -1), states.ravel()
-        limits = steps.start, steps.stop, steps.step
-        for _ in self._elements.kernel(*self._arguments, *views, tapes, limits, first_row - steps.start):
-            self._elements.exchange(self._buffer)
+    def _run(self, stop: int, visit: Visit, visited: int) -> None:
+        elements, start = self.scheme.elements, 2 * self.step
+        if elements.comm.size > 1:
+            for middle in range(start + 1, 2 * stop, 2):
+                elements.kernel(*self._arguments, visit, visited, start, middle)
+                elements.nodes.exchange(self.scheme.buffer)
+                start = middle
+        elements.kernel(*self._arguments, visit, visited, start, 2 * stop)
+        self.step = stop
 
+    def advance(self, stop: int) -> None:
+        """Take the steps up to this one."""
+        if stop > self.step:
+            self._run(stop, Visit(*[self._nothing] * 6), -1)
 
-class Stiffness:
-    """This is the product with the stiffness matrix, taken as one step from rest in which nothing moves."""
+    def visit(
+        self,
+        step: int,
+        *,
+        record: Snapshot | None = None,
+        record_as_adjoint: Snapshot | None = None,
+        image: tuple[Snapshot, Images] | None = None,
+        scatter: tuple[Snapshot, Matrices] | None = None,
+    ) -> None:
+        """Advance to this step, and take it.
 
-    def __init__(self, operator: ElasticOperator) -> None:
-        elements = operator.elements
-        no_damping = np.eye(elements.dim) + 0 * operator.damping
-        coefficients = Coefficients(operator.moduli, np.zeros(elements.count), no_damping)
-        self._states, self._sweep = at_rest(elements), Sweep(elements, [coefficients], {})
-
-    def __call__(self, displacement: Array) -> Array:
-        self._states[0, U], self._states[0, Q] = displacement, 0.0
-        self._sweep.run(self._states, range(1))
-        return -self._states[0, Q]
-
-
-class TapePlan(NamedTuple):
-    """This says how many steps one tape holds, and how many checkpoints are kept to make the other tapes from."""
-
-    length: int
-    slots: int
-
-    @staticmethod
-    def within(memory: float, steps: int, state: float, row: float) -> "TapePlan":
-        """Return the plan that fits the `memory`, given the bytes of one `state` and of one `row` of a tape.
-
-        If one tape cannot hold all steps, the tapes and the checkpoints each get half of the memory.
+        Args:
+            record: Where to put this wave's snapshot.
+            record_as_adjoint: Where to put the other kind.
+            image: Another wave's snapshot, and the images to which to add its products with this adjoint wave.
+            scatter: Another wave's snapshot, and the change of the medium that scatters it into this one.
         """
-        if (steps + 1) * row + 2 * state <= memory:
-            return TapePlan(steps, 2)
-        # The last tape stays, beside the one in use.
-        length = max(int(memory / 4 / row) - 1, 1) if row else steps
-        return TapePlan(length, int(memory / 2 / (state + row)))
+        self.advance(step)
+        u, q, damped, length = self._u, self._q, self._damped, self.scheme.step
+        duals = strains = partner = sums = incident = changes = self._nothing
+        if record:
+            duals, record.inertia[:], record.drag[:] = record.strains, q[: len(record.inertia)], self._moves
+        if record_as_adjoint:
+            strains, inertia, drag = record_as_adjoint
+            inertia[:], drag[:] = u[: len(inertia)], u[damped]
+        if image:
+            (partner, inertia, drag), images = image
+            sums = images.moduli
+            images.mass += u[: len(images.mass)] * inertia[: len(images.mass)]
+            if len(drag):
+                images.damping += u[damped, :, None] * drag[:, None, :]
+        if scatter:
+            (incident, inertia, drag), (changes, mass, damping) = scatter
+            q[: len(inertia)] -= mass[: len(inertia), None] / length**2 * inertia
+            if len(drag):
+                dim = damping.shape[1]
+                q[damped, :dim] -= np.einsum("nij,nj->ni", damping, drag[:, :dim]) / (2 * length)
+        flat = (each.ravel() for each in (duals, strains, partner, sums, incident, changes))
+        self._run(step + 1, Visit(*flat), step)
+        if record:
+            _, inertia, drag = record
+            if len(inertia):
+                np.subtract(q, inertia, out=inertia)
+                inertia *= self.phases[0].coefficients.inverse_mass[:, None]
+                inertia[damped] = self._moves - drag
+            drag += self._moves
 
 
-type Snapshot = tuple[Array, Array]
-"""A checkpoint holds the states of the fields, and the last moves of their damped nodes."""
+def highest_frequency(operator: WaveOperator, start: Array, steps: int) -> float:
+    """Estimate the largest angular eigenfrequency from below, by so many steps of Lanczos's method.
 
-
-class ForwardHistory:
-    """The forward field of one source is run once here, and can then be run backwards any number of times.
+    With water the operator is self-adjoint in the potential energy, u' K u + p' M p. One step from rest gives both
+    the operator's product and that of this metric.
 
     Args:
-        coefficients: Those of the medium and, if the field is to have a tangent, their derivatives.
-        loads: The forces of the source.
-        reads: The receivers, which record the first run only.
+        start: A field vector that is zero where the field is held.
     """
+    elements, (solid, water), dtype = operator.elements, operator.elements.phases, operator.dtype
+    # In this unit of time the numbers stay within the range of single precision.
+    stiffest = elements.points.largest(-operator.solid.moduli[..., 0, :].min(initial=0))
+    unit = np.sqrt(elements.points.largest(operator.solid.mass) / stiffest) * elements.points.largest(
+        elements.points.sizes
+    )
+    wave = Wave(Scheme(operator, unit / elements.points.degree**2, is_lossless=True))
+    size, first, weights = (
+        elements.size,
+        elements.first_pressure,
+        [each.inverse_mass for each in wave.scheme.coefficients],
+    )
+    inverse_mass = np.append(weights[0].repeat(solid.width), weights[1])
+    copies, u, q = wave.scheme.links.copies - np.uint64(size), wave.state[:size], wave.state[size : 2 * size]
+    floor = solid.width * solid.numbers[elements.floor][:, None].astype(int) + np.arange(elements.dim)
+    pressures = first + water.numbers[elements.floor].astype(int)
 
-    def __init__(
-        self,
-        elements: SpectralElements,
-        coefficients: Sequence[Coefficients],
-        loads: Probes,
-        reads: Probes | None,
-        steps: int,
-        plan: TapePlan,
-    ) -> None:
-        self._elements, self._coefficients, self._loads = elements, coefficients, loads
-        self._spans = [range(part.start, part.stop) for part in slices(steps, plan.length)]
-        self._sweep = Sweep(elements, coefficients, {0: loads}, reads)
-        first = at_rest(elements, len(coefficients)), _new_tapes(elements, 1, len(coefficients))[0]
-        # A cycle would keep the tapes until a collection.
-        advance = partial(ForwardHistory._advance, weakref.proxy(self))
-        self._checkpoints = Trajectory(first, len(self._spans), advance, plan.slots)
-        for _ in self._checkpoints.fill():
-            pass
-        self._sweep = Sweep(elements, coefficients, {0: loads})
+    def dot(a: np.ndarray, b: np.ndarray) -> float:
+        return float(allreduce_sum(elements.comm, np.vdot(a, b)))
 
-    def _run(self, number: int, before: Snapshot) -> tuple[Array, Array]:
-        """Run the span with this number, which counts from 1, and return the states at its end and its tapes."""
-        span, fields = self._spans[number - 1], len(self._coefficients)
-        states, tapes = at_rest(self._elements, fields), _new_tapes(self._elements, len(span) + 1, fields)
-        states[:], tapes[0] = before
-        self._sweep.run(states, span, tapes, 1)
-        return states, tapes
+    def products(vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        wave.state[size:], u[:], wave.step = 0.0, vector, 0
+        for phase, own in zip(elements.phases, wave.phases, strict=True):
+            own.field.y[:] = own.field.u[phase.width * phase.first_in_layer :]
+        wave.advance(1)
+        metric = -q
+        metric[floor] += elements.normals * vector[pressures, None]
+        metric[first:], metric[copies] = operator.water.mass * vector[first:], 0.0
+        return -inverse_mass * q, metric
 
-    def _advance(self, number: int, before: Snapshot) -> Snapshot:
-        states, tapes = self._run(number, before)
-        if number == len(self._spans):
-            self._last = states, tapes
-        return states, tapes[-1].copy()
-
-    def _turn(self, states: Array, last_moves: Array) -> None:
-        """Negate the momenta and take back the last move, after which the steps run backwards in time."""
-        first = self._elements.first_damped
-        states[:, Q] *= -1
-        for order, each in enumerate(self._coefficients):  # a tangent moves by w q + dw q_base
-            states[order:, U, :first] += (
-                each.inverse_mass[:first, None] * states[: len(states) - order, Q, :first]
-            )
-        states[:, U, first:] -= last_moves
-
-    def reverse(self, loads: Sequence[Probes], images: Images) -> None:
-        """Solve the adjoint equation for these loads on the adjoint and on its tangent, and add to the images."""
-        all_loads = {0: self._loads} | {2 * order + 1: each for order, each in enumerate(loads)}
-        sweep = Sweep(self._elements, self._coefficients, all_loads, images=images)
-        states = at_rest(self._elements, 2 * len(loads))
-        for number, before, _ in self._checkpoints.backwards(len(self._spans)):
-            span = self._spans[number - 1]
-            states[::2], tapes = self._last if number == len(self._spans) else self._run(number, before)
-            self._turn(states[::2], tapes[-1])
-            sweep.run(states, span[::-1], tapes, len(span) - 1)
-            del tapes  # the next span's take their place
+    # The two phases start with about the same energy, which is about 1.
+    now = (start * np.sqrt(inverse_mass)).astype(dtype)
+    now[first:] /= wave.scheme.step
+    before, diagonal, norms = np.zeros_like(now), [], []
+    for _ in range(steps):
+        image, metric = products(now)
+        norms.append(norm := float(np.sqrt(max(dot(now, metric), 0.0))))
+        if diagonal and not norm > 100 * np.finfo(dtype).eps * diagonal[0]:
+            break
+        diagonal.append(dot(image, metric) / norm**2)
+        now /= norm
+        image /= norm
+        image -= diagonal[-1] * now
+        image -= norm * before
+        now, before = image, now
+    largest = scipy.linalg.eigvalsh_tridiagonal(diagonal, norms[1 : len(diagonal)])[-1]
+    return float(np.sqrt(largest) / wave.scheme.step)

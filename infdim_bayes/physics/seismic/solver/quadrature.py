@@ -86,7 +86,9 @@ class Quadrature:
         self.sizes, self._is_affine = np.empty(self.cells.count), True
         for part, own in self._jacobians():
             self.sizes[part] = np.linalg.norm(own, axis=2).max(axis=(1, 2))
-            self._is_affine &= bool((np.abs(own - own[:, :1]).max(axis=(1, 2, 3)) < 1e-12 * self.sizes[part]).all())
+            self._is_affine &= bool(
+                (np.abs(own - own[:, :1]).max(axis=(1, 2, 3)) < 1e-12 * self.sizes[part]).all()
+            )
 
     def _jacobians(self, points: slice = slice(None)) -> Iterator[tuple[slice, Array]]:
         """Yield some cells at a time, with their Jacobians by cell, point, coordinate and reference axis."""

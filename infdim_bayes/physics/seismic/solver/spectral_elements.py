@@ -4,18 +4,28 @@ The solid and the water are the two *phases*. A *group* is the cells of one phas
 one in each lane of a vector. So the arrays of the kernel depend on the precision.
 """
 
+from collections.abc import Callable
 from typing import Any
 
+import basix.ufl
 import numpy as np
 import scipy.sparse
+from dolfinx import fem
 
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array, collective_errors
+from infdim_bayes.fem.communicators import shared_space
 from infdim_bayes.fem.geometry.cell_maps import Indices
 from infdim_bayes.fem.geometry.locate import Locator
 from infdim_bayes.fem.point_operator import places_of
-from infdim_bayes.physics.seismic.solver.absorption import Absorption, CellSpeeds, dashpots, layer_cells, profiles
+from infdim_bayes.physics.seismic.solver.absorption import (
+    Absorption,
+    CellSpeeds,
+    dashpots,
+    layer_cells,
+    profiles,
+)
 from infdim_bayes.physics.seismic.solver.cell_kernels import padded_width
 from infdim_bayes.physics.seismic.solver.kernels import CellArrays, leapfrog_kernel
 from infdim_bayes.physics.seismic.solver.layer import DEPTH_BITS, LayerCells, depths, extrude, joined_geometry
@@ -54,7 +64,7 @@ class PhaseElements:
 
     Args:
         cells: Those of the mesh.
-        layer: Those of the layer, among all of which they have the numbers `layer_cells`.
+        layer: The layer's cells of both phases.
 
     Attributes:
         origins: For each point of the layer, the flat index among this phase's points of the mesh whose medium it has.
@@ -62,6 +72,7 @@ class PhaseElements:
         ids: The number of each node among the `Nodes` of both phases.
         damped_points: The flat indices of the points with dashpots.
         dashpots: The two matrices that multiply the P and the S impedance at each of them.
+        layer_filters: Those of the last few time steps, which `Scheme` keeps here.
     """
 
     def __init__(
@@ -78,6 +89,7 @@ class PhaseElements:
         self.volumes = self.geometry.volumes
         self.nodes = np.concatenate([all_nodes.in_mesh[cells], all_nodes.in_layer[in_layer]])
         self._arrays: dict[Any, CellArrays] = {}
+        self.layer_filters: dict[Any, Any] = {}
 
     def _own_points(self, points: Indices) -> Indices:
         """Return the flat indices in this phase of points of the mesh. Those of the other phase are negative."""
@@ -88,9 +100,13 @@ class PhaseElements:
         own = self._own_points(points)
         self.damped_points, self.dashpots = own[own >= 0], matrices[own >= 0]
         if self.components == 1:
-            self.dashpots = np.linalg.eigvalsh(self.dashpots)[..., -1:, None] * np.array([1, 0])[:, None, None]
+            self.dashpots = (
+                np.linalg.eigvalsh(self.dashpots)[..., -1:, None] * np.array([1, 0])[:, None, None]
+            )
 
-    def number(self, is_own: np.ndarray, is_on_floor: np.ndarray, is_fixed: np.ndarray, axes: Indices) -> None:
+    def number(
+        self, is_own: np.ndarray, is_on_floor: np.ndarray, is_fixed: np.ndarray, axes: Indices
+    ) -> None:
         """Number the nodes in the kernel's order. `axes` counts the sides beyond which each lies. It is collective."""
         every, count = self._all_nodes, len(self.nodes)
         # A node's turn is its last cell. Later turns are for those that wait, the damped ones and the layer's.
@@ -125,12 +141,16 @@ class PhaseElements:
 
     def extended(self, values: Array) -> Array:
         """Return values at the points of the mesh, followed by those that they give the layer."""
-        return np.concatenate([values, np.ravel(values)[self.origins]])
+        return np.concatenate(
+            [values, values.reshape(len(values) * self._size, *values.shape[2:])[self.origins]]
+        )
 
     def restricted(self, values: Array) -> Array:
         """Apply the transpose of `extended`."""
         own = values[: len(self.cells)]
-        return own + np.bincount(self.origins.ravel(), values[len(own) :].ravel(), own.size).reshape(own.shape)
+        return own + np.bincount(self.origins.ravel(), values[len(own) :].ravel(), own.size).reshape(
+            own.shape
+        )
 
     def assembled(self, nodes: Indices, values: Array, first: int = 0, end: int | None = None) -> Array:
         """Sum the rows of `values` at their `nodes` over all ranks, and return the sums from `first` up to `end`."""
@@ -211,6 +231,22 @@ class SpectralElements:
         )
         return int(self.comm.allreduce(sum(counts)))
 
+    def viewer(self, number: int, name: str) -> tuple[fem.Function, Callable[[Array], None]]:
+        """Return a function on the mesh, and what puts the u of the phase with this number into it. It is collective."""
+        phase, points = self.phases[number], self.points
+        shape = None if phase is self.water else (self.dim,)
+        element = basix.ufl.element("P", points.mesh.basix_cell(), points.degree, shape=shape)
+        function = fem.Function(shared_space(points.mesh, element), name=name)
+        nodes = phase.numbers[self.nodes.in_mesh]
+        sources, targets = nodes[nodes >= 0], points.nodes_in(function.function_space)[nodes >= 0]
+
+        def show(u: Array) -> None:
+            values = u.reshape(-1, phase.width)[sources, : phase.components]
+            function.x.array.reshape(-1, phase.components)[targets] = values
+            function.x.scatter_forward()
+
+        return function, show
+
     def probes(self, points: Points, vectors: Array, tensors: Array | None = None) -> scipy.sparse.csr_array:
         """Return a row on a field vector for each place. Only one rank fills it. The call is collective.
 
@@ -231,7 +267,9 @@ class SpectralElements:
             cells, reference = places["cell"][rows], np.ascontiguousarray(places["reference"][rows, :dim])
             is_pressure = vectors[rows, dim] != 0
             is_across = (np.isin(cells, self.water.cells) != is_pressure)[:, None]
-            reference = np.where(is_across & (abs(reference - 0.5) > 0.5 - NEAR_FLOOR), reference.round(), reference)
+            reference = np.where(
+                is_across & (abs(reference - 0.5) > 0.5 - NEAR_FLOOR), reference.round(), reference
+            )
             table = self.points.basis(reference)
             weights = np.where(np.abs(table[0]) > 1e-12, table[0], 0.0)[..., None] * vectors[rows, None]
             if tensors is not None:
@@ -241,7 +279,9 @@ class SpectralElements:
             ids, in_water = self.nodes.in_mesh[cells[row], point], component == dim
             nodes = np.where(in_water, self.water.numbers[ids], self.solid.numbers[ids]).astype(np.int64)
             if len(wrong := row[nodes < 0]):
-                raise InputError(f"{points.name_row(int(rows[wrong[0]]))} {_MISPLACED[bool(is_pressure[wrong[0]])]}")
+                raise InputError(
+                    f"{points.name_row(int(rows[wrong[0]]))} {_MISPLACED[bool(is_pressure[wrong[0]])]}"
+                )
             columns = np.where(in_water, self.first_pressure + nodes, self.solid.width * nodes + component)
             entries = weights[row, point, component], (rows[row], columns)
             return scipy.sparse.csr_array(entries, (len(points), self.size))
