@@ -9,7 +9,6 @@ from mpi4py import MPI
 from infdim_bayes.core.models.jacobian_rows import RowBlock
 from infdim_bayes.linalg.blocks import Block, Operator, Space, slices
 from infdim_bayes.runtime.checks import Array
-from infdim_bayes.runtime.collectives import global_numbers
 from infdim_bayes.runtime.groups import Groups
 
 ROWS_AT_ONCE = 2048
@@ -73,7 +72,8 @@ def complete_sum(total: Array, world: MPI.Comm) -> None:
 
 def owned_block(space: Space, columns: Array, *, dual: bool = False) -> Block:
     """Return the vectors of which every rank holds these `columns` whole, with the rows in the order of the ranks."""
-    return Block(space, columns[global_numbers(space.comm, space.local_size)], dual=dual)
+    first = space.comm.exscan(space.local_size) or 0
+    return Block(space, columns[first : first + space.local_size], dual=dual)
 
 
 def whole_columns(block: Block) -> Array:
