@@ -140,7 +140,8 @@ def test_the_search_converges_in_few_steps_and_in_full_precision(comm, folder):
     result = ib.laplace(posterior)
     assert result.converged
     assert result.map.iterations < 25
-    assert_allclose(whole(result.map.point), whole(plain.point), atol=0.005 * whole(result.std()).min())
+    errors = (whole(result.map.point) - whole(plain.point)) / whole(result.std())
+    assert np.abs(errors).max() < 2 * np.sqrt(2e-6)
     assert posterior.model.precisions[0] is np.float32
     assert posterior.model.precisions[-1] is float
     assert ib.find_map(posterior, start=result, stop_after=0).converged

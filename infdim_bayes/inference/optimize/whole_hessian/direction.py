@@ -22,6 +22,8 @@ FIRST_GAIN = 0.7
 """The first step is damped until it promises only this share of the undamped step's gain (Hanke 1997)."""
 DAMPING_RATIO = 4.0
 """The factor by which the damping changes after a step that went well or badly."""
+GOOD, POOR = 0.4, 0.1
+"""A step went well or badly if the curvature that was assumed is above or below this share of the one that it met."""
 LEAST_AGE = 5
 """The fewest steps that one Hessian serves."""
 AFFORDABLE = 60
@@ -32,21 +34,23 @@ class WholeHessianLBFGS(LBFGS):
     """L-BFGS whose initial inverse Hessian is (mu I + H)^-1, with Levenberg and Marquardt's damping mu >= 1.
 
     Far from the minimum, an undamped step would fit its own linearisation error with a rough field, and may end in
-    another valley. So mu starts high, and falls to 1 as long as the steps gain what they promise.
+    another valley. So mu starts high. It falls to 1 while H explains the curvature that the steps meet, and rises
+    again as H goes stale, which shows first in the directions that it takes to be soft.
 
     The numbers here are empirical. After a change, compare the counts of gradients on the seismic problems.
     """
 
     def __init__(self, system: NewtonSystem, state: State) -> None:
         super().__init__(system, state)
-        self._damping: float | None = state.get("damping")  # None as long as no Hessian has been formed
-        self._age: int = state.get("age", 0)  # the steps since then
+        self._damping: float | None = state.get("damping")  # None as long as there is no Hessian
+        self._is_own: bool = state.get("is_own", False)  # whether it is that of this problem's data
+        self._age: int = state.get("age", 0)  # the steps since it was formed
         self._gain: float = state.get("gain", 0.0)  # what they have taken off the cost
         self._price: float | None = None  # that of a Hessian, in products
         self._inverses: DampedInverses | None = None
 
     def state(self) -> State:
-        own = {"damping": self._damping, "age": self._age, "gain": self._gain}
+        own = {"damping": self._damping, "is_own": self._is_own, "age": self._age, "gain": self._gain}
         return super().state() | (own if self._damping else {})
 
     @property
@@ -54,8 +58,11 @@ class WholeHessianLBFGS(LBFGS):
         return self.system.preconditioner.factor if self._damping else None
 
     def inherit(self, here: Evaluation, *, is_same_problem: bool) -> None:
-        if is_same_problem and here.linearization.jacobian_rows():
-            self._damping = self._first_damping(here)
+        if here.linearization.jacobian_rows():
+            self._damping, self._is_own = (
+                self._first_damping(here) if is_same_problem else 1.0,
+                is_same_problem,
+            )
 
     def propose(self, here: Evaluation, iteration: int) -> Proposal:
         if self._is_due(here, iteration) and (whole := WholeHessian.at(here, "search")):
@@ -69,7 +76,7 @@ class WholeHessianLBFGS(LBFGS):
         if self._price is None:
             whole = WholeHessian.at(here, "search")
             self._price = whole.preconditioner_cost if whole else np.inf
-        if self._damping is None:
+        if not self._is_own:
             return self._price <= min(2 * self.steps_left, AFFORDABLE + 4 * iteration)
         is_stale = self._age >= max(self._price, LEAST_AGE) and self._gain > 1
         return is_stale and self._price <= self.steps_left
@@ -78,8 +85,8 @@ class WholeHessianLBFGS(LBFGS):
         """Go on with the Hessian F F*."""
         self._inverses = DampedInverses(factor, here.posterior)
         self.system.preconditioner = self._inverses.times_damping(1.0)
-        self._damping = self._damping or self._first_damping(here)
-        self._memory, self._age, self._gain = None, 0, 0.0
+        self._damping = self._first_damping(here)
+        self._memory, self._is_own, self._age, self._gain = None, True, 0, 0.0
 
     def _first_damping(self, here: Evaluation) -> float:
         """Return the greatest damping at which a step promises `FIRST_GAIN`, or 1 near the minimum."""
@@ -111,15 +118,12 @@ class WholeHessianLBFGS(LBFGS):
         return memory if self._damping is None else replace(memory, scale=min(memory.scale, 1.0))
 
     def learn(self, before: Evaluation, after: Evaluation, proposal: Proposal, length: float) -> None:
-        if self._damping is None:
-            return super().learn(before, after, proposal, length)
-        gain = before.cost - after.cost
-        self._age, self._gain = self._age + 1, self._gain + gain
-        if length == 1 and gain > -0.3 * proposal.slope:
-            self._damping = max(self._damping / DAMPING_RATIO, 1.0)
-        elif length < 1 and proposal.slope < -10:
-            self._damping *= DAMPING_RATIO
         super().learn(before, after, proposal, length)
-        assert self._memory is not None
+        if self._damping is None or self._memory is None:
+            return
+        self._age, self._gain = self._age + 1, self._gain + before.cost - after.cost
         self._memory = replace(self._memory, scale=min(self._memory.scale, 1.0))
-        return None
+        if length < 1 or self._memory.scale < POOR:
+            self._damping *= DAMPING_RATIO
+        elif self._memory.scale > GOOD:
+            self._damping = max(self._damping / DAMPING_RATIO, 1.0)

@@ -117,16 +117,15 @@ class DampedInverses:
             groups.world_of(factor.space.comm),
         )
         self._gram = shared_gram(factor, self._mass, groups)
-        self._last: tuple[float, Preconditioner] | None = None
+        self._recent: dict[float, Preconditioner] = {}
 
     def times_damping(self, damping: float) -> Preconditioner:
-        """Return mu times that inverse, which is that of I + F F* / mu."""
-        if self._last is None or self._last[0] != damping:
-            if np.trace(self._gram) < 1e3 * STIFF:
-                inverse = Preconditioner(
-                    self._mass, self._factor, inverse_root(self._world, self._gram, damping)
-                )
-            else:
-                inverse = Preconditioner.of(self._factor * damping**-0.5, self._mass)
-            self._last = damping, inverse
-        return self._last[1]
+        """Return mu times that inverse, which is that of I + F F* / mu. The last three are remembered."""
+        inverse = self._recent.pop(damping, None) or self._inverse(damping)
+        self._recent = dict([*self._recent.items(), (damping, inverse)][-3:])
+        return inverse
+
+    def _inverse(self, damping: float) -> Preconditioner:
+        if np.trace(self._gram) < 1e3 * STIFF:
+            return Preconditioner(self._mass, self._factor, inverse_root(self._world, self._gram, damping))
+        return Preconditioner.of(self._factor * damping**-0.5, self._mass)
