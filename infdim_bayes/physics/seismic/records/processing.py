@@ -160,6 +160,10 @@ class Processing:
             spacing=None if spacing is None else positive_number("spacing", spacing),
         )
 
+    def without_band(self) -> Self:
+        """Return the same windows and weights alone."""
+        return replace(self, band=None, floors=None)
+
     def deviations(self, name: str, given: ArrayLike) -> Array:
         """Return a standard deviation for each trace. It must be positive for those that have data."""
         sizes, shape = finite_array(name, given), (*self.offsets.shape, 1)

@@ -1,8 +1,7 @@
 """The Gaussian prior of an unknown wavelet, whose scale comes from the traces and a simulation in the first medium.
 
 Its spectrum is a multiple of the ratio of the traces' amplitude spectrum to that of the pulse's traces. That ratio
-needs no phase, so a poor medium does not spoil it. It makes the data about equally sensitive to the wavelet and to the
-medium at all frequencies, which keeps a search well conditioned.
+needs no phase, so a poor medium does not spoil it.
 
 Its mean is a least-squares estimate (Pratt, 1999), since at a wavelet of zero the data say nothing of the medium.
 """
@@ -16,7 +15,7 @@ from scipy.ndimage import gaussian_filter1d
 from infdim_bayes.core.distributions.array_priors import Gaussian
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array
-from infdim_bayes.linalg.blocks import slices
+from infdim_bayes.linalg.blocks import Block, slices
 from infdim_bayes.physics.seismic.records.wavelet import FLAT_TO, MARGIN_PERIODS, Convolution
 
 WIDENING = 2.0
@@ -33,6 +32,35 @@ RIDGE = 25.0
 So it has only what the data determine far better than the prior does. A coordinate of the mean that is z prior
 standard deviations moves the posterior by under z / 10 of its own, however much the data say, and narrows nothing.
 """
+STIFFNESS_RATIO = 30.0
+"""L-BFGS sees the wavelet's eigenvalues cut off at the greatest over this, which is about where the medium's lie.
+
+On a small survey in three bands, 30 left half the error in vs that no cut did, and 200 a little more than 30.
+"""
+
+
+class WaveletPrior(Gaussian):
+    """Independent wavelets with one covariance but for their `levels`.
+
+    Args:
+        mean: The samples of one wavelet, or a row for each.
+        normals: For each wavelet, the misfit's Hessian in its samples. It only guides a search.
+    """
+
+    def __init__(self, mean: Array, covariance: Array, levels: Array, normals: Array) -> None:
+        if mean.ndim == 1:
+            super().__init__(mean, levels[0] * covariance)
+        else:
+            super().__init__(mean, scipy.sparse.kron(scipy.sparse.diags_array(levels), covariance, "csr"))
+        whitened = levels[:, None, None] * normals @ covariance
+        cut = 1 + np.abs(np.linalg.eigvals(whitened)).max(axis=1).sum() / STIFFNESS_RATIO
+        self._gains = np.linalg.solve(cut * np.eye(len(covariance)) + whitened, normals)
+
+    def balanced(self, whitened: Block) -> Block:
+        """Apply (I + H / cut)^-1 for the misfit's whitened Hessian H, by the Woodbury identity."""
+        shifts = self.shift(whitened).array
+        loads = self._gains @ shifts.reshape(len(self._gains), -1, whitened.width)
+        return whitened - self.root_transpose(Block(self.space, loads.reshape(shifts.shape), dual=True))
 
 
 def wavelet_prior(
@@ -43,7 +71,7 @@ def wavelet_prior(
     deviations: Array,
     sources: np.ndarray,
     count: int | None,
-) -> Gaussian:
+) -> WaveletPrior:
     """Return the prior of the wavelet's samples.
 
     Args:
@@ -70,9 +98,8 @@ def wavelet_prior(
     covariance = _covariance(convolution, power)
     root = np.linalg.cholesky(covariance)
     means = np.array([fit.estimate(np.sqrt(level) * root) for fit, level in zip(fits, levels, strict=True)])
-    if count is None:
-        return Gaussian(means[0], levels[0] * covariance)
-    return Gaussian(means, scipy.sparse.kron(scipy.sparse.diags_array(levels), covariance, "csr"))
+    normals = np.array([fit.normal for fit in fits])
+    return WaveletPrior(means[0] if count is None else means, covariance, levels, normals)
 
 
 def _frequencies(convolution: Convolution) -> Array:
@@ -105,6 +132,7 @@ class _Fit:
     """The sums over some traces from which their wavelet is estimated, in units of their noise.
 
     Attributes:
+        normal: The matrix of the normal equations for the wavelet's samples.
         spectra: Three powers at the `_frequencies`: that of the traces less that of their noise; two standard errors
             of that; and the power that a wavelet of one sample would give them.
     """
@@ -115,12 +143,12 @@ class _Fit:
         size, length = len(convolution.times), samples.shape[1]
         scales, padded = tapers / deviations[:, None], 2 * fft.next_fast_len(length, real=True)
         scaled, self._count = scales * samples, max(np.count_nonzero(tapers), 1)
-        self._normal, self._load, self._energy = np.zeros((size, size)), np.zeros(size), np.sum(scaled**2)
+        self.normal, self._load, self._energy = np.zeros((size, size)), np.zeros(size), np.sum(scaled**2)
         powers = np.zeros((2, padded // 2 + 1))
         for part in slices(len(samples), max(1, 2**21 // (size * length))):
             copies = np.multiply(convolution.copies(responses[part]).swapaxes(0, 1), scales[part], order="C")
             columns = copies.reshape(size, -1)
-            self._normal += columns @ columns.T
+            self.normal += columns @ columns.T
             self._load += columns @ scaled[part].ravel()
             powers += np.sum(np.abs(fft.rfft([scaled[part], copies[size // 4]], padded)) ** 2, axis=1)
         span, own = size * convolution.step, fft.rfftfreq(padded, convolution.interval)
@@ -135,7 +163,7 @@ class _Fit:
 
         What the first medium cannot fit counts as noise, if that damps more than `RIDGE`.
         """
-        values, vectors = scipy.linalg.eigh(root.T @ self._normal @ root)
+        values, vectors = scipy.linalg.eigh(root.T @ self.normal @ root)
         values, loads = np.abs(values), vectors.T @ (root.T @ self._load)
         left_over = (self._energy - np.sum(loads**2 / (values + RIDGE))) / self._count
         return root @ (vectors @ (loads / (values + max(RIDGE, left_over))))
