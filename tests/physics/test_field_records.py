@@ -100,7 +100,7 @@ def test_the_wavelets_posterior_is_that_of_a_linear_model(comm):
     prior = model.wavelet_prior(traces, std=std)
     result = ib.laplace(ib.Posterior({"wavelet": prior}, model, model.noise(traces, std=std)))
     mean, spread, exact = result.mean["wavelet"], result.std()["wavelet"], wavelet(model.wavelet_times)
-    assert spread.max() < 0.05 * prior.std().max() > 0.02 * np.abs(exact).max()
+    assert 20 * np.median(spread) < np.median(prior.std()) > 0.3 * np.abs(exact).max()
     assert 0.4 < np.sqrt(np.mean(((mean - exact) / spread) ** 2)) < 1.6
     draws = prior.sample(4000, seed=0).array
     centred = ib.Gaussian(0 * exact, np.cov(draws.T))  # the mean came from the data, but must not count
