@@ -155,7 +155,7 @@ def test_the_envelope_converges_where_the_waveform_skips_a_cycle():
 def test_a_tapered_low_band_is_cheaper_and_no_less_exact(comm):
     fine = waves(comm, [ib.ricker(0.9)] * 2, (8, 5), degree=None, times=np.arange(0, 10, 0.1))
     band = fine.window().band(0.4)
-    assert band.unknowns < 0.7 * fine.unknowns == 0.7 * fine.band(0.4).unknowns
+    assert band.discretization.degree < fine.degree == fine.band(0.4).discretization.degree
     assert error(band(), band.process(fine())) < 0.01
 
 

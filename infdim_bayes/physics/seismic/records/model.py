@@ -10,9 +10,11 @@ from numpy.typing import ArrayLike
 from infdim_bayes.core.distributions.array_priors import Gaussian
 from infdim_bayes.core.likelihoods.noise import GaussianNoise
 from infdim_bayes.errors import InputError
-from infdim_bayes.extend import Array, DataLabels, Model
+from infdim_bayes.extend import Array, ArraySpace, DataLabels, Model, Space
+from infdim_bayes.physics.seismic.records.chain import Chain
+from infdim_bayes.physics.seismic.records.leakage import reach
 from infdim_bayes.physics.seismic.records.processing import ByTrace, Processing
-from infdim_bayes.physics.seismic.records.wavelet import Convolution, active_span
+from infdim_bayes.physics.seismic.records.wavelet import FLAT_TO, Convolution, active_span
 from infdim_bayes.physics.seismic.records.wavelet_prior import wavelet_prior
 from infdim_bayes.physics.seismic.survey import Survey
 from infdim_bayes.runtime.checks import finite_array
@@ -23,17 +25,22 @@ class TraceModel(Model):
 
     Args:
         frequency: The highest in the traces.
+        derivative: How often the geophones differentiate the displacement in time.
         wavelet_span: The times between which an inferred wavelet sounds, or None for twice as long as the sources'.
     """
 
-    def __init__(self, survey: Survey, times: Array, frequency: float, wavelet_span: ArrayLike | None) -> None:
+    def __init__(
+        self, survey: Survey, times: Array, frequency: float, derivative: int, wavelet_span: ArrayLike | None
+    ) -> None:
         self.survey, self.processing = survey, Processing(times, survey.offsets(), frequency)
+        self._derivative, (self._onset, last) = derivative, active_span(survey.wavelets, times)
         if wavelet_span is None:
-            first, last = active_span([each.wavelet for each in survey.emitters], times)
-            span = np.array([min(first, 0.0), min(2 * last - first, times[-1])])
-        elif (span := finite_array("wavelet_span", wavelet_span)).shape != (2,) or span[0] >= min(span[1], times[-1]):
+            wavelet_span = [min(self._onset, 0.0), min(2 * last - self._onset, times[-1])]
+        span = finite_array("wavelet_span", wavelet_span)
+        if span.shape != (2,) or span[0] >= min(span[1], times[-1]):
             raise InputError("wavelet_span must be two rising times, of which the first is before the record's end")
         self._span = float(span[0]), float(span[1])
+        self._reaches: dict[bool, float] = {}
 
     @abstractmethod
     def _pulse_traces(self) -> Array:
@@ -41,8 +48,40 @@ class TraceModel(Model):
 
     def _with(self, processing: Processing) -> Self:
         other = copy.copy(self)
-        other.processing, _ = processing, processing.batches  # which refuses choices that leave no data
+        other.processing, other._reaches = processing, {}
+        _ = processing.batches  # which refuses choices that leave no data
         return other
+
+    def _whole(self) -> Self:
+        """Return the model with the same windows and weights, but no band."""
+        return self._with(self.processing.without_band())
+
+    def reach(self, is_pulsed: bool) -> float:
+        """Return the highest frequency that reaches the data, for an inferred wavelet or for the sources' own."""
+        if is_pulsed not in self._reaches:
+            onset = self._span[0] if is_pulsed else self._onset
+            self._reaches[is_pulsed] = reach(self.processing, self.survey.wavelets, self._derivative, onset)
+        return self._reaches[is_pulsed]
+
+    def chain(self, is_pulsed: bool, sources: slice = slice(None)) -> Chain:
+        """Return the map to the data of some sources, from the samples of a pulse or of their own wavelets."""
+        survey, highest = self.survey, min(self.reach(is_pulsed), FLAT_TO * self.processing.frequency)
+        convolution = self.convolution if is_pulsed else None
+        return Chain(self.processing, survey.trace_sources, convolution, highest, range(survey.count)[sources])
+
+    def require_wavelets(self, space: Space) -> None:
+        """Raise `InputError` unless the part "wavelet" can be on this space."""
+        self.wavelet_rows(np.zeros(space.shape if isinstance(space, ArraySpace) else 0))
+
+    def wavelet_rows(self, given: ArrayLike) -> Array:
+        """Return a row for each wavelet of the part "wavelet"."""
+        samples, size, count = finite_array("the wavelet", given), len(self.wavelet_times), self.survey.count
+        if samples.shape not in ((size,), (1, size), (count, size), (count * size,)):
+            raise InputError(
+                f"the part 'wavelet' must have a value at each of the {size} wavelet_times, or such a row for each of "
+                f"the {count} sources, but has the shape {samples.shape}; wavelet_prior makes its prior"
+            )
+        return samples.reshape(-1, size)
 
     @property
     def offsets(self) -> Array:
@@ -66,9 +105,16 @@ class TraceModel(Model):
     @property
     def convolution(self) -> Convolution:
         """That with an inferred wavelet."""
-        processing = self.processing
+        processing, emitters, sources = self.processing, self.survey.emitters, self.survey.emitter_sources
         interval = processing.interval("an inferred wavelet")
-        return Convolution(processing.times, interval, self._span, processing.frequency)
+        convolution = Convolution(processing.times, interval, self._span, processing.frequency)
+        for index in np.flatnonzero(np.diff(sources) == 0):
+            if not np.array_equal(*(each.wavelet(convolution.times) for each in emitters[index : index + 2])):
+                raise InputError(
+                    f"source {sources[index]} has points that fire together with different wavelets, but only one can "
+                    "be inferred for it. Give them the same guess, and put their sizes in their forces or strengths"
+                )
+        return convolution
 
     @property
     def wavelet_times(self) -> Array:
@@ -196,8 +242,8 @@ class TraceModel(Model):
         Raises:
             InputError: As for `noise`; or if the times are not equally spaced, or no wave reaches a receiver.
         """
-        whole = self.processing.without_band()
+        model = self._whole()
+        whole, convolution = model.processing, self.convolution
         samples, deviations = whole.samples(traces), whole.deviations("std", std)
         count, sources = self.survey.count if each else None, self.survey.trace_sources
-        responses = self._pulse_traces()
-        return wavelet_prior(self.convolution, responses, samples, whole.tapers(), deviations, sources, count)
+        return wavelet_prior(convolution, model._pulse_traces(), samples, whole.tapers(), deviations, sources, count)

@@ -14,6 +14,8 @@ from scipy.special import i0
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array
 
+WAVELET = "wavelet"
+"""The name of its part of the parameter."""
 SAMPLES_PER_PERIOD = 4
 """A wavelet has at least so many samples in its shortest period, so that a plot or a spline can follow it."""
 FLAT_TO, ZERO_FROM = 1.2, 2.0
@@ -82,6 +84,10 @@ class Convolution:
         )
         window = (i0(PULSE_SHAPE * np.sqrt(inside)) - 1) / (i0(PULSE_SHAPE) - 1)
         return self.step * rate * np.sinc(rate * (times - self._delay)) * window
+
+    def signal(self, samples: Array) -> Callable[[Array], Array]:
+        """Return the function of time that one wavelet's samples stand for."""
+        return lambda times: self.pulse(np.subtract.outer(times, self.times) + self._delay) @ samples
 
     def _transform(self, values: Array, places: slice) -> np.ndarray:
         padded = np.zeros((*values.shape[:-1], self._length))
