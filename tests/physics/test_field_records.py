@@ -45,11 +45,21 @@ def marine(comm, each, **options):
     sources = [ib.PressureSource([0.7, 1.8], 1, GUESS), ib.PointForce([2.3, 0.6], [0.3, 1], GUESS)]
     receivers = ib.Points([[0.2, 1.7], [1.4, 1.2], [2.8, 1.3], [2.6, 1.8]], components=[2, 0, 1, 2])
     model = ib.ElasticWaves(
-        ground(comm), medium.under_water(1.5, vp=1.2, density=1), sources, receivers, TIMES, degree=5, **options
+        ground(comm),
+        medium.under_water(1.5, vp=1.2, density=1),
+        sources,
+        receivers,
+        TIMES,
+        degree=5,
+        **options,
     )
-    traces = np.sin(np.arange(8 * len(TIMES)) ** 1.2).reshape(2, 4, -1) * np.abs(model()).max(axis=2, keepdims=True)
+    traces = np.sin(np.arange(8 * len(TIMES)) ** 1.2).reshape(2, 4, -1) * np.abs(model()).max(
+        axis=2, keepdims=True
+    )
     std = np.abs(traces).max(axis=2, keepdims=True)
-    model = model.window(lambda offset: offset / 2, 7.5, taper=1).weighted(lambda offset: offset * (offset > 0.4))
+    model = model.window(lambda offset: offset / 2, 7.5, taper=1).weighted(
+        lambda offset: offset * (offset > 0.4)
+    )
     space = fem.functionspace(mesh.create_rectangle(comm, [[0, 0], [3, 2]], [3, 2]), ("Lagrange", 1))
     prior = medium.prior(space, length=2, std=0.05, density_std=0.05)
     prior["wavelet"] = model.wavelet_prior(model.tapers * traces, std=0.1 * std, each=each)
@@ -89,7 +99,9 @@ def test_ranks_and_groups_change_nothing(comm):
 def test_the_samples_of_a_wavelet_give_its_simulation(comm, times):
     model, late = waves(comm, times=times, wavelet_span=(0, 6)), ib.ricker(0.6, 4.0)
     samples = np.array([each(model.wavelet_times) for each in (wavelet, late)])
-    for found, exact in zip(model({"wavelet": samples}), waves(comm, (wavelet, late), times=times)(), strict=True):
+    for found, exact in zip(
+        model({"wavelet": samples}), waves(comm, (wavelet, late), times=times)(), strict=True
+    ):
         assert error(found, exact) < 0.002
     assert_allclose(model({"wavelet": samples[0]})[0], model({"wavelet": samples})[0])
 
@@ -139,13 +151,17 @@ def test_the_envelope_converges_where_the_waveform_skips_a_cycle():
     def line(cells, vs):
         force, receivers = ib.PointForce([1, 1], [0, 1], GUESS), ib.Points([[8, 1], [9, 1]], components=1)
         medium, domain = ib.Medium(vp=2 * vs, vs=vs, density=1.5), ground(MPI.COMM_SELF, cells, (10, 2))
-        return ib.ElasticWaves(domain, medium, force, receivers, np.arange(0, 14, 0.15), absorbing="all", degree=5)
+        return ib.ElasticWaves(
+            domain, medium, force, receivers, np.arange(0, 14, 0.15), absorbing="all", degree=5
+        )
 
     traces, std = noisy(line((30, 6), 1.0)())
     band, prior = line((20, 4), 1.25).band(1.5), {"vs": ib.Positive(ib.Gaussian(np.log(1.25), std=0.2))}
 
     def search(model, start=None):
-        return ib.find_map(ib.Posterior(prior, model, model.noise(traces, std=std)), start=start, stop_after=12)
+        return ib.find_map(
+            ib.Posterior(prior, model, model.noise(traces, std=std)), start=start, stop_after=12
+        )
 
     assert abs(search(band).point["vs"] - 1) > 0.1
     assert abs((rough := search(band.envelope(std))).point["vs"] - 1) < 0.01
@@ -176,7 +192,10 @@ def test_bad_input(comm):
     likelihood = model.noise(zeros, std=1)
     for call, message in [
         (lambda: model.window(start=9), "leave no sample"),
-        (lambda: model.window(start=[1, 2, 3]), r"start must broadcast to the shape of the offsets, \(2, 3, 2\)"),
+        (
+            lambda: model.window(start=[1, 2, 3]),
+            r"start must broadcast to the shape of the offsets, \(2, 3, 2\)",
+        ),
         (lambda: model.window(end=np.nan), "end has NaN"),
         (lambda: model.window(taper=-1), "taper must be"),
         (lambda: model.weighted(lambda offset: 1 - offset), "must not be negative"),

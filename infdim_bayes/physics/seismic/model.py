@@ -1,27 +1,27 @@
 """Seismograms as a model of the wave speeds and the density."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 from dolfinx import fem
 from dolfinx.mesh import Mesh
 from numpy.typing import ArrayLike
-from scipy import fft
 
 from infdim_bayes.core.distributions.base import FieldLike
-from infdim_bayes.core.likelihoods.noise import GaussianNoise
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
-from infdim_bayes.extend import Array, Forward, Model, Prior, compose, groups_of
+from infdim_bayes.extend import Array, Forward, Prior, compose, groups_of
+from infdim_bayes.linalg.solvers.tolerance import full_precision
 from infdim_bayes.physics.seismic.discretization import Discretization, Experiment
 from infdim_bayes.physics.seismic.forward import SeismicMap
 from infdim_bayes.physics.seismic.medium import PARTS, Medium
+from infdim_bayes.physics.seismic.records.model import TraceModel
+from infdim_bayes.physics.seismic.records.wavelet import WAVELET
 from infdim_bayes.physics.seismic.solver.leapfrog import Wave, scale_for
-from infdim_bayes.physics.seismic.solver.shots import loads_of
+from infdim_bayes.physics.seismic.solver.shots import Acquisition, loads_of
 from infdim_bayes.physics.seismic.survey import Emitter, Survey
-from infdim_bayes.runtime.checks import finite_array, positive_number, whole_number
+from infdim_bayes.runtime.checks import finite_array, positive_number, require_spelling, whole_number
 from infdim_bayes.runtime.collectives import require_same
 
 QUANTITIES = {"displacement": 0, "velocity": 1, "acceleration": 2, "pressure": 0}
@@ -31,13 +31,19 @@ EARLIER_DEFAULTS = {"degree": 4, "layer": 0, "headroom": 1.5, "precision": "doub
 """These arguments give the map that earlier releases built by default."""
 DEFAULT_MEMORY = 2**31
 """The bytes on each rank for the forward field: 2 GiB, chosen by judgement as one core's part of a node."""
+PULSE_TAPE_RATE = 3.4
+"""With an inferred wavelet, so many snapshots are kept in its shortest period.
+
+The pulse reaches twice the wavelet's highest frequency, and the adjoint wave 1.2 times, so they alias below 3.2.
+"""
 
 
-class ElasticWaves(Model):
+class ElasticWaves(TraceModel):
     """Isotropic elastic waves, as a model of the seismograms for full-waveform inversion.
 
     The method is that of spectral elements (Komatitsch and Vilotte, 1998), with leapfrog steps. The parameter is a
-    dict with any of the parts "vs", "vp_over_vs" and "density", each a field on any mesh or one number.
+    dict with any of the parts "vs", "vp_over_vs" and "density", each a field on any mesh or one number; and
+    "wavelet", for which see `wavelet_prior`.
 
     Args:
         mesh: Quadrilaterals in the plane, or hexahedra. Its last coordinate points up.
@@ -48,11 +54,13 @@ class ElasticWaves(Model):
             data, and whose `names` appear in reports. The component after the last coordinate is the pressure.
         times: The rising times of the samples.
         quantity: What the receivers read: "displacement", "velocity", "acceleration", or the "pressure" in water.
-        degree: The polynomial degree of the elements, from 1 to 10. By default, the lowest that gives the traces to 1 %.
+        degree: The polynomial degree of the elements, from 1 to 10. By default, the lowest that gives 1 %.
         absorbing: The boundaries that let waves out: "sides" for all that do not face up, "all", "none", or facets.
         layer: The depth in cells of the perfectly matched layer that is added outside those. With 0 they are dashpots.
         sponge: The width of a strip along them, within the mesh, that damps what dashpots would reflect.
         highest_frequency: What the mesh must resolve, if you fit only bands below the wavelets' own highest.
+        wavelet_span: The times between which an inferred wavelet may sound. By default, from 0 until twice the length
+            of the sources' own wavelets has passed.
         headroom: The step is stable for speeds this many times the medium's. Faster media take shorter steps.
         precision: "single" also sums gradients at the rate that the band needs, to about 1e-4, and "double" at every
             step. "auto" is single, except where an algorithm needs exact derivatives.
@@ -83,6 +91,7 @@ class ElasticWaves(Model):
         layer: int | None = None,
         sponge: float = 0.0,
         highest_frequency: float | None = None,
+        wavelet_span: tuple[float, float] | None = None,
         headroom: float = 1.0,
         precision: Literal["auto", "single", "double"] = "auto",
         memory: float = DEFAULT_MEMORY,
@@ -140,32 +149,58 @@ class ElasticWaves(Model):
         self.frequency, self.counts = self._limit or experiment.band.highest, experiment.counts
         if differing := [f"{k}={v!r}" for k, v in EARLIER_DEFAULTS.items() if getattr(experiment, k) != v]:
             self.earlier_default = ", ".join(differing).replace("'", '"')
-        self._band: np.ndarray | None = None
-        self._highest = np.inf
-        self.labels = survey.labels(t=self.times)
+        super().__init__(survey, self.times, self.frequency, QUANTITIES[quantity], wavelet_span)
+        self._pulsed: dict[int, Acquisition] = {}
 
     @property
     def discretization(self) -> Discretization:
-        """That on which this model's data are simulated. The first use is collective."""
-        is_within_limit = self._limit is not None and (self._highest <= self._limit or not self._is_resolved)
-        return self._resolving(self._limit if is_within_limit else None)
+        """That on which this model's data are simulated, for the sources' own wavelets. The first use is collective."""
+        return self.simulation(False)[0]
 
-    def _resolving(self, frequency: float | None) -> Discretization:
-        """Return the cheapest discretisation for the traces up to a frequency, or for the whole. It is collective."""
-        return self.experiment.resolving(frequency)
+    def simulation(self, is_pulsed: bool) -> tuple[Discretization, Acquisition]:
+        """Return the cheapest elements that give this model's data, and the survey on them. Collective.
 
-    def to_data(self, samples: Array) -> Array:
-        """Return the data of each trace from its samples."""
-        return samples if self._band is None else fft.dct(samples, norm="ortho")[..., self._band]
+        Args:
+            is_pulsed: Whether the wavelet is inferred, so that the sources fire a pulse.
+        """
+        band, limit = self.processing.band, self._limit
+        if limit is not None and self._is_resolved and (band is None or band[1] > limit):
+            limit = None
+        reach = self.reach(is_pulsed)
+        own = self.experiment.resolving(reach if reach < self.frequency else limit)
+        if is_pulsed and own.degree not in self._pulsed:
+            survey, lags = self.survey.firing([self.convolution.pulse]), self.convolution.lags
+            self._pulsed[own.degree] = own.acquire(survey, lags, PULSE_TAPE_RATE * self.frequency)
+        return own, self._pulsed[own.degree] if is_pulsed else own.acquisition
 
-    def from_data(self, data: Array) -> Array:
-        """Apply the transpose of `to_data`."""
-        if self._band is None:
-            return data
-        (coefficients := np.zeros((len(data), len(self.times))))[:, self._band] = data
-        return fft.idct(coefficients, norm="ortho")
+    def _samples(self, medium: Any, is_pulsed: bool) -> Array:
+        """Simulate all sources, which the groups share."""
+        (own, acquisition), groups = self.simulation(is_pulsed), self.groups
+        parts, surroundings = own.evaluate(medium)
+        shots = acquisition.shots(
+            groups.portion(self.survey.count) if groups.are_synchronised else slice(None)
+        )
+        with groups.independently():
+            samples = own.simulate(
+                parts, shots, keeps=False, surroundings=surroundings, acquisition=acquisition
+            ).data
+        return groups.summed(samples) if groups.are_synchronised else samples
 
-    def __call__(self, parameter: Medium | Mapping[str, FieldLike] | None = None) -> Array:
+    def _pulse_traces(self) -> Array:
+        with full_precision():
+            return self._samples(None, True)
+
+    def _split(self, parameter: Any) -> tuple[Any, Array | None]:
+        """Return what a parameter says of the medium, and a row for each of its wavelets if it has that part."""
+        if not isinstance(parameter, Mapping):
+            return parameter, None
+        require_spelling(parameter, (*PARTS, WAVELET), {})
+        if WAVELET not in parameter:
+            return parameter, None
+        medium = {name: part for name, part in parameter.items() if name != WAVELET}
+        return medium or None, self.wavelet_rows(parameter[WAVELET])
+
+    def __call__(self, parameter: Medium | Mapping[str, FieldLike | ArrayLike] | None = None) -> Array:
         """Simulate the seismograms. All ranks call this together.
 
         Args:
@@ -173,83 +208,19 @@ class ElasticWaves(Model):
 
         Returns:
             An array of the shape (sources, receivers, components, times), without the axes that `Points` give for
-                each row. For a model from `band`, a flat one.
+                each row. For a band, a window or an envelope, a flat one.
 
         Raises:
             InputError: If a part is misspelt, or is not a field or a number.
             SolveError: If the medium is invalid, too slow for the mesh, or 16 times too fast for the time step.
         """
-        own, groups = self.discretization, self.groups
-        parts, surroundings = own.evaluate(parameter)
-        shots = own.acquisition.shots(
-            groups.portion(self.survey.count) if groups.are_synchronised else slice(None)
-        )
-        with groups.independently():
-            data = self.to_data(own.simulate(parts, shots, keeps=False, surroundings=surroundings).data)
-        data = groups.summed(data) if groups.are_synchronised else data
-        return data.reshape(self.data_shape)
-
-    def band(self, highest: float, lowest: float = 0.0) -> Self:
-        """Make the model of a band of frequencies, for continuation from low to high (Bunks and others, 1995).
-
-        Args:
-            highest: The band's highest frequency.
-            lowest: Its lowest.
-
-        Returns:
-            A model whose data are the traces' coefficients in the orthonormal cosine transform (DCT-II), within the
-                band. White noise stays white in them.
-
-        Raises:
-            InputError: If the times are not equally spaced, or the band has no frequency of the record.
-        """
-        gaps = np.diff(self.times)
-        if not len(gaps) or np.ptp(gaps) > 1e-6 * gaps.mean():
-            raise InputError("a band needs equally spaced times")
-        frequencies = np.arange(len(self.times)) / (2 * len(self.times) * gaps.mean())
-        other = copy.copy(self)
-        is_above = finite_array("lowest", lowest) <= frequencies
-        other._band = is_above & (frequencies <= positive_number("highest", highest))
-        if not other._band.any():
-            raise InputError(f"no frequency of the record lies between {lowest:g} and {highest:g}")
-        other.labels = self.survey.labels(frequency=frequencies[other._band])
-        other._highest = highest
-        return other
-
-    def noise(self, traces: ArrayLike, *, std: ArrayLike) -> GaussianNoise:
-        """Make the likelihood of measured traces with white noise, for this model or band.
-
-        Args:
-            traces: The measured samples, in the shape of the data of the model without a band.
-            std: The standard deviation of one sample: a number, or an array that broadcasts to one for each trace,
-                with a last axis of 1.
-
-        Returns:
-            The likelihood, in the order of the model's data.
-
-        Raises:
-            InputError: If a shape does not fit, or a number is not finite.
-        """
-        values = finite_array("traces", traces)
-        sizes = finite_array("std", std)
-        shape = self.survey.shape
-        if values.shape != (*shape, len(self.times)):
-            raise InputError(
-                f"the traces must have the shape {(*shape, len(self.times))}, not {values.shape}"
-            )
-        if self._band is not None:
-            values = fft.dct(values, norm="ortho")[..., self._band]
-        try:
-            sizes = np.broadcast_to(np.broadcast_to(sizes, (*shape, 1)), values.shape)
-        except ValueError:
-            raise InputError(
-                f"std must broadcast to the shape {(*shape, 1)}, but has {sizes.shape}"
-            ) from None
-        return GaussianNoise(values.ravel(), std=sizes.ravel())
+        medium, wavelets = self._split(parameter)
+        samples = self._samples(medium, wavelets is not None)
+        return self.chain(wavelets is not None).at(samples, wavelets).value.reshape(self.data_shape)
 
     def wavefield(
         self,
-        parameter: Medium | Mapping[str, FieldLike] | None = None,
+        parameter: Medium | Mapping[str, FieldLike | ArrayLike] | None = None,
         *,
         source: int = 0,
         every: int = 1,
@@ -274,10 +245,14 @@ class ElasticWaves(Model):
             raise InputError(f"there are {self.survey.count} sources, counted from 0")
         if field not in ("displacement", "pressure"):
             raise InputError(f"field must be 'displacement' or 'pressure', not {field!r}")
-        own, every = self.discretization, whole_number("every", every, 1)
-        scheme, elements = own.scheme(*own.evaluate(parameter)), own.elements
-        timing = own.acquisition.timing(scheme.step, 1)
-        loads = loads_of(own.acquisition.shots(slice(source, source + 1))[0], timing)
+        (medium, wavelets), every = self._split(parameter), whole_number("every", every, 1)
+        own, acquisition = self._whole().simulation(False)
+        if wavelets is not None:
+            survey = self.survey.firing([self.convolution.signal(each) for each in wavelets])
+            acquisition = own.acquire(survey, self.times, acquisition.tape_rate)
+        scheme, elements = own.scheme(*own.evaluate(medium)), own.elements
+        timing = acquisition.timing(scheme.step, 1)
+        loads = loads_of(acquisition.shots(slice(source, source + 1))[0], timing)
         wave = Wave(scheme, loads, None, scale_for(scheme, loads))
         function, show = elements.viewer(int(field == "pressure"), field)
         for step in range(every, timing.steps + 1, every):
@@ -286,16 +261,11 @@ class ElasticWaves(Model):
             yield timing.start + step * scheme.step, function
 
     @property
-    def data_shape(self) -> tuple[int, ...]:  # type: ignore[override]
-        """The shape of the array that a call gives."""
-        return (*self.survey.shape, -1) if self._band is None else (-1,)
-
-    @property
     def known_parts(self) -> frozenset[str]:
-        return frozenset(PARTS)
+        return frozenset((*PARTS, WAVELET))
 
     def bind(self, prior: Prior) -> Forward:
-        parts = {name: space for name, space in prior.space.parts.items() if name in PARTS}
+        parts = {name: space for name, space in prior.space.parts.items() if name in self.known_parts}
         if not parts:
             raise InputError(
                 f"the prior must be a dict with some of the parts {PARTS}, as Medium.prior gives"

@@ -1,7 +1,8 @@
 """Seismic sources and their wavelets, and which traces are recorded."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -220,15 +221,44 @@ class Survey:
             emitters, emitter_sources, read, trace_sources, trace_receivers.ravel(), shape, rows, names
         )
 
-    def labels(self, **axis: Array) -> DataLabels:
-        """Return the labels of the data, if each trace has a datum for each entry of the one `axis`, such as `t=`."""
+    @property
+    def wavelets(self) -> list[Wavelet]:
+        """The distinct ones of the emitters."""
+        return list({id(each.signal): each.wavelet for each in self.emitters}.values())
+
+    def firing(self, wavelets: Sequence[Wavelet]) -> "Survey":
+        """Return the same survey with other wavelets: one for all sources, or one for each."""
+        emitters = list(map(copy.copy, self.emitters))
+        for each, source in zip(emitters, self.emitter_sources, strict=True):
+            each.signal = wavelets[source % len(wavelets)]
+        return replace(self, emitters=emitters)
+
+    def offsets(self) -> Array:
+        """Return the horizontal distance from each trace's receiver to its source's nearest emitter, in the `shape`."""
+        places, offsets = (
+            self.receivers.points[self.trace_receivers, :-1],
+            np.full(len(self.trace_sources), np.inf),
+        )
+        for emitter, source in zip(self.emitters, self.emitter_sources, strict=True):
+            own = np.flatnonzero(self.trace_sources == source)
+            offsets[own] = np.minimum(offsets[own], np.linalg.norm(places[own] - emitter.place[:-1], axis=1))
+        offsets.flags.writeable = False
+        return offsets.reshape(self.shape)
+
+    def labels(self, counts: np.ndarray, **axis: Array) -> DataLabels:
+        """Return the labels of the data, of which each trace has its `counts`.
+
+        The one `axis`, such as `t=`, has an entry for each datum; or it is one row that all traces share.
+        """
         (entries,) = axis.values()
         assert self.receivers.components is not None
+        traces = np.arange(len(counts))
+        traces = traces[:, None] if entries.ndim == 2 else traces.repeat(counts)
         return DataLabels(
-            (len(self.trace_sources), len(entries)),
-            None if self.trace_names is None else self.trace_names[:, None],
-            source=self.trace_sources[:, None],
-            receiver=self.trace_rows[:, None],
-            component=self.receivers.components[self.trace_receivers, None],
+            np.broadcast_shapes(traces.shape, entries.shape),
+            None if self.trace_names is None else self.trace_names[traces],
+            source=self.trace_sources[traces],
+            receiver=self.trace_rows[traces],
+            component=self.receivers.components[self.trace_receivers][traces],
             **axis,
         )

@@ -38,7 +38,9 @@ class TraceModel(Model):
             wavelet_span = [min(self._onset, 0.0), min(2 * last - self._onset, times[-1])]
         span = finite_array("wavelet_span", wavelet_span)
         if span.shape != (2,) or span[0] >= min(span[1], times[-1]):
-            raise InputError("wavelet_span must be two rising times, of which the first is before the record's end")
+            raise InputError(
+                "wavelet_span must be two rising times, of which the first is before the record's end"
+            )
         self._span = float(span[0]), float(span[1])
         self._reaches: dict[bool, float] = {}
 
@@ -67,7 +69,9 @@ class TraceModel(Model):
         """Return the map to the data of some sources, from the samples of a pulse or of their own wavelets."""
         survey, highest = self.survey, min(self.reach(is_pulsed), FLAT_TO * self.processing.frequency)
         convolution = self.convolution if is_pulsed else None
-        return Chain(self.processing, survey.trace_sources, convolution, highest, range(survey.count)[sources])
+        return Chain(
+            self.processing, survey.trace_sources, convolution, highest, range(survey.count)[sources]
+        )
 
     def require_wavelets(self, space: Space) -> None:
         """Raise `InputError` unless the part "wavelet" can be on this space."""
@@ -246,4 +250,6 @@ class TraceModel(Model):
         whole, convolution = model.processing, self.convolution
         samples, deviations = whole.samples(traces), whole.deviations("std", std)
         count, sources = self.survey.count if each else None, self.survey.trace_sources
-        return wavelet_prior(convolution, model._pulse_traces(), samples, whole.tapers(), deviations, sources, count)
+        return wavelet_prior(
+            convolution, model._pulse_traces(), samples, whole.tapers(), deviations, sources, count
+        )
