@@ -11,8 +11,7 @@ from numpy.typing import ArrayLike
 from infdim_bayes.core.distributions.base import FieldLike
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
-from infdim_bayes.extend import Array, Forward, Prior, compose, groups_of
-from infdim_bayes.linalg.solvers.tolerance import full_precision
+from infdim_bayes.extend import Array, Forward, Prior, compose, full_precision, groups_of
 from infdim_bayes.physics.seismic.discretization import Discretization, Experiment
 from infdim_bayes.physics.seismic.forward import SeismicMap
 from infdim_bayes.physics.seismic.medium import PARTS, Medium

@@ -113,7 +113,8 @@ class TraceModel(Model):
         interval = processing.interval("an inferred wavelet")
         convolution = Convolution(processing.times, interval, self._span, processing.frequency)
         for index in np.flatnonzero(np.diff(sources) == 0):
-            if not np.array_equal(*(each.wavelet(convolution.times) for each in emitters[index : index + 2])):
+            first, second = (each.wavelet(convolution.times) for each in emitters[index : index + 2])
+            if not np.array_equal(first, second):
                 raise InputError(
                     f"source {sources[index]} has points that fire together with different wavelets, but only one can "
                     "be inferred for it. Give them the same guess, and put their sizes in their forces or strengths"

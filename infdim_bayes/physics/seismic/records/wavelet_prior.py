@@ -14,8 +14,8 @@ from scipy.ndimage import gaussian_filter1d
 
 from infdim_bayes.core.distributions.array_priors import Gaussian
 from infdim_bayes.errors import InputError
-from infdim_bayes.extend import Array
-from infdim_bayes.linalg.blocks import Block, slices
+from infdim_bayes.extend import Array, Block
+from infdim_bayes.linalg.blocks import slices
 from infdim_bayes.physics.seismic.records.wavelet import FLAT_TO, MARGIN_PERIODS, Convolution
 
 WIDENING = 2.0
