@@ -198,14 +198,26 @@ def make_elastic_fluxes(dim: int) -> Any:
     fetch, to_gradient, to_fluxes = _make_maps(dim, dim)
     to_strain, to_dual, add_stress = _make_hookes_law(dim)
 
+    @subroutine(forceinline=True)
+    def scale(source: np.ndarray, inverse: np.ndarray, target: np.ndarray) -> None:
+        for a in range(dim):
+            for i in range(dim):
+                target[a * dim + i] = source[a * dim + i] * inverse[a * dim + a]
+
     @subroutine
     def elastic_fluxes(
-        work: np.ndarray, geometry: np.ndarray, moduli: np.ndarray, next_u: np.ndarray, next_q: np.ndarray
+        work: np.ndarray,
+        geometry: np.ndarray,
+        is_aligned: bool,
+        moduli: np.ndarray,
+        next_u: np.ndarray,
+        next_q: np.ndarray,
     ) -> None:
         """Replace the derivatives in `work` by the fluxes: the stress times the inverse Jacobian's transpose.
 
         Args:
             geometry: The inverse Jacobians, by point, entry and cell. Affine cells have one point.
+            is_aligned: Whether they are diagonal.
             moduli: The P and the shear modulus times minus the quadrature weight, by point, modulus and cell.
             next_u: The displacement from the first node whose last cell is in the next group.
             next_q: The momentum from there.
@@ -222,13 +234,19 @@ def make_elastic_fluxes(dim: int) -> Any:
                 prefetch(upcoming[1], 2 * p + k)
                 prefetch(modulus, 2 * (points + p) + k)
             fetch(tensor, inverses, p, local, inverse)
-            to_gradient(local, inverse, spatial)
+            if is_aligned:
+                scale(local, inverse, spatial)
+            else:
+                to_gradient(local, inverse, spatial)
             to_strain(spatial, strain)
             to_dual(strain)
             for k in range(square):
                 spatial[k] = zero_of(spatial)
             add_stress(strain, modulus[p], spatial)
-            to_fluxes(spatial, inverse, local)
+            if is_aligned:
+                scale(spatial, inverse, local)
+            else:
+                to_fluxes(spatial, inverse, local)
             for a in range(dim):
                 for i in range(dim):
                     tensor[a, p, i] = local[a * dim + i]

@@ -42,6 +42,7 @@ class CellArrays(NamedTuple):
     Attributes:
         nodes: The nodes, by group, point and cell.
         geometry: The inverse Jacobians, by group, point, entry and cell. Affine cells have one point.
+        is_aligned: For each group, whether all its Jacobians are diagonal.
         ends: The nodes from `ends[g]` up to `ends[g + 1]` can move once the group g is done.
         first_damped: The first of the damped nodes.
         first_in_layer: The first of the layer's nodes.
@@ -49,6 +50,7 @@ class CellArrays(NamedTuple):
 
     nodes: np.ndarray
     geometry: np.ndarray
+    is_aligned: np.ndarray
     ends: np.ndarray
     first_damped: int
     first_in_layer: int
@@ -198,13 +200,14 @@ def _make_moves(components: int) -> tuple[Any, Any]:
         w, damped, layer = coefficients.inverse_mass, cells.first_damped, cells.first_in_layer
         add_move(u[width * first :], w[first:damped], q[width * first :])
         move_damped(u[width * damped :], w[damped:], q[width * damped :], coefficients.damping, moves)
-        add_move(y, w[layer:], q[width * layer :])
-        given, start = y, 0
-        for count in coefficients.stages:
-            gains, decays = coefficients.node_filters[0], coefficients.node_filters[1]
-            part = slice(start, start + count)
-            add_response(u[width * layer :], given, gains[part], decays[part], memory[width * start :])
-            given, start = u[width * layer :], start + count
+        gains, decays = coefficients.node_filters[0], coefficients.node_filters[1]
+        for low in range(0, len(w) - layer, MIN_BATCH):  # a batch passes all stages while it is in the cache
+            high, given, own, start = low + MIN_BATCH, y[width * low :], u[width * (layer + low) :], 0
+            add_move(given, w[layer + low : layer + high], q[width * (layer + low) :])
+            for count in coefficients.stages:
+                part = slice(start + low, start + min(high, count))
+                add_response(own, given, gains[part], decays[part], memory[width * part.start :])
+                given, start = own, start + count
 
     return add_move, move_rest
 
@@ -217,7 +220,7 @@ def _make_solid_forces(dim: int, matrix: np.ndarray) -> Any:
     @subroutine
     def add_solid_forces(solid: Phase, work: np.ndarray, visit: Visit, is_visit: bool) -> None:
         """Add the solid's own forces to its momentum, and move the nodes that need no others."""
-        (nodes, geometry, ends, _, _), coefficients, field = solid
+        (nodes, geometry, is_aligned, ends, _, _), coefficients, field = solid
         moduli, w, filters, u, q = coefficients[0], coefficients[1], coefficients.filters, field.u, field.q
         moved = 0
         for g in range(len(nodes)):
@@ -227,7 +230,9 @@ def _make_solid_forces(dim: int, matrix: np.ndarray) -> Any:
                 memories = field.stretch_memory, field.relaxation_memory
                 solid_fluxes(work, geometry[g], moduli[g], g, filters, *memories, visit, is_visit)
             else:
-                elastic_fluxes(work, geometry[g], moduli[g], u[width * end :], q[width * end :])
+                elastic_fluxes(
+                    work, geometry[g], is_aligned[g], moduli[g], u[width * end :], q[width * end :]
+                )
             integrate(q, nodes[g], work)
             if end - moved >= MIN_BATCH or g == len(nodes) - 1:
                 add_move(u[width * moved :], w[moved:end], q[width * moved :])
@@ -242,7 +247,7 @@ def _make_water_forces(dim: int, matrix: np.ndarray) -> Any:
 
     @subroutine
     def add_water_forces(water: Phase, work: np.ndarray) -> None:
-        (nodes, geometry, _, _, _), coefficients, field = water
+        (nodes, geometry, _, _, _, _), coefficients, field = water
         for g in range(len(nodes)):
             differentiate(field.u, nodes[g], work)
             water_fluxes(

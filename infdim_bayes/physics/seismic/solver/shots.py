@@ -4,7 +4,6 @@ The discrete operator is symmetric and does not change in time, so an adjoint wa
 receivers as its sources and time reversed. Its step N - 1 - n meets the wave's step n.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -18,7 +17,7 @@ from infdim_bayes.extend import Array, Counts
 from infdim_bayes.physics.dual_numbers import Dual
 from infdim_bayes.physics.seismic.medium import chained, material_of
 from infdim_bayes.physics.seismic.solver.dispersion import TimeSteps
-from infdim_bayes.physics.seismic.solver.history import History, TapePlan
+from infdim_bayes.physics.seismic.solver.history import Footprint, History
 from infdim_bayes.physics.seismic.solver.leapfrog import Images, Probes, Snapshot, Wave, scale_for
 from infdim_bayes.physics.seismic.solver.scheme import Material, Matrices, Scheme
 from infdim_bayes.physics.seismic.solver.spectral_elements import SpectralElements
@@ -151,10 +150,11 @@ class Seismograms:
             scheme.step, 1 if is_exact else acquisition.stride(scheme.step)
         )
         self._is_hydrophone = acquisition.is_hydrophone[acquisition.survey.trace_receivers]
-        sizes = scheme.size, sum(map(math.prod, Snapshot.shapes(scheme, has_mass)))
-        self._bytes = [self.elements.points.largest(np.dtype(scheme.dtype).itemsize * each) for each in sizes]
-        fitting = int(acquisition.memory / (len(timing.visits) * self._bytes[1]))
+        self._footprint = Footprint.of(scheme, has_mass)
+        # If not all tapes fit, the room of one is left for the others in turn.
+        fitting = int(acquisition.memory / (len(timing.visits) * self._footprint.packed))
         kept = keeps * (len(shots) if len(shots) <= max(fitting, 1) else max(fitting - 1, 0))
+        self._share = acquisition.memory / max(kept + (kept < len(shots)), 1)
         self._histories: dict[int, History] = {}
         self.data = np.zeros((len(self._is_hydrophone), len(acquisition.times)))
         for number, shot in enumerate(shots):
@@ -174,7 +174,8 @@ class Seismograms:
         return Wave(self.scheme, loads, reads, scale_for(self.scheme, loads))
 
     def _history(self, waves: list[Wave], change: Matrices | None, timing: TimeSteps) -> History:
-        plan = TapePlan.within(self.acquisition.memory / len(waves), len(timing.visits), *self._bytes)
+        memory = self._share if change is None else self.acquisition.memory / len(waves)
+        plan = self._footprint.plan(memory, len(timing.visits))
         return History(waves, change, timing.visits, timing.recorded, self.has_mass, plan)
 
     def _kinds(self, shot: Shot) -> Iterator[tuple[np.ndarray, int]]:

@@ -130,9 +130,13 @@ class PhaseElements:
         """Return the cells as the kernel takes them in this precision."""
         if dtype not in self._arrays:
             lanes, count, inverses = lanes_of(dtype), len(self.nodes), self.geometry.inverses
+            geometry = grouped(inverses.reshape(*inverses.shape[:2], inverses.shape[2] ** 2), dtype)
+            sizes = np.abs(geometry).max(axis=(1, 3), initial=0)
+            off_diagonal = np.delete(sizes, slice(None, None, inverses.shape[2] + 1), axis=1)
             self._arrays[dtype] = CellArrays(
                 grouped(self.nodes.view(np.uint32), dtype, "edge"),
-                grouped(inverses.reshape(*inverses.shape[:2], inverses.shape[2] ** 2), dtype),
+                geometry,
+                off_diagonal.max(axis=1) < 1e-14 * sizes.max(axis=1),
                 self._ends[np.minimum(np.arange(0, count + lanes, lanes), count)],
                 self.first_damped,
                 self.first_in_layer,
