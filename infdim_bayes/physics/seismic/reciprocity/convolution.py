@@ -1,9 +1,9 @@
 """The convolution in time of two taped fields, as a product of their spectra.
 
 The sensitivity of a trace is its source's field convolved with its receiver's Green's function. The receiver is loaded
-with a short pulse that is flat over the band, and the same pulse interpolates the convolution from the snapshots to
-the steps. Fields are cut off at the record's end, so they are damped exponentially before the Fourier transform, and
-the result is undamped (Bouchon and Aki, 1977). That needs half of the frequencies that padding with zeros would.
+with a short pulse that is flat over the band. Fields are cut off at the record's end, so they are damped exponentially
+before the Fourier transform, and the result is undamped, as in the discrete wavenumber method. That needs half of the
+frequencies that padding with zeros would.
 """
 
 import numpy as np
@@ -26,27 +26,22 @@ FREQUENCY_MULTIPLE = 16
 
 
 class Convolution:
-    """This convolves fields that are taped at every `stride`-th step from step 0, for a record of so many `steps`.
+    """This gives so many `samples` of the convolution of two fields, which are taped at every `stride`-th step.
 
     Attributes:
-        snapshots: The number that a field needs. They go past the record's end, by the length of the pulse.
+        snapshots: The number that a receiver's field needs, since its pulse is delayed.
         terms: The real numbers in a spectrum: all real parts, and then all imaginary ones.
     """
 
-    def __init__(self, steps: int, stride: int) -> None:
-        self.steps, self.stride = steps, stride
-        self.snapshots = (steps - 1) // stride + 2 * PULSE_REACH + 1
+    def __init__(self, samples: int, stride: int) -> None:
+        self.samples, self.stride, self.snapshots = samples, stride, samples + PULSE_REACH
         self.terms = 2 * FREQUENCY_MULTIPLE * -(-self.snapshots // (2 * FREQUENCY_MULTIPLE))
 
-    def _gain(self, steps: np.ndarray) -> Array:
-        """Return the pulse at these numbers of steps from its start."""
-        x = steps / self.stride - PULSE_REACH
+    def pulse(self, steps: int) -> Array:
+        """Return the load of a receiver at so many steps. Its gain is the stride, which a sum over snapshots lacks."""
+        x = np.arange(steps) / self.stride - PULSE_REACH
         window = i0(PULSE_SHAPE * np.sqrt(np.maximum(1 - (x / PULSE_REACH) ** 2, 0))) / i0(PULSE_SHAPE)
         return np.where(np.abs(x) < PULSE_REACH, np.sinc(x) * window, 0.0)
-
-    def pulse(self, steps: int) -> Array:
-        """Return the load of a receiver at so many steps."""
-        return self._gain(np.arange(steps))
 
     def _waves(self, sign: int) -> Array:
         """Return damped or growing cosines and sines, by snapshot and term.
@@ -62,11 +57,5 @@ class Convolution:
         return self._waves(1)
 
     def synthesis(self) -> Array:
-        """Return the matrix, by snapshot and term, that takes a product of two spectra to the convolution."""
-        return 2 / self.terms * self._waves(-1)
-
-    def interpolation(self) -> Array:
-        """Return the matrix, by step and snapshot, that takes the convolution to the record, and undoes its delay."""
-        return self._gain(
-            np.arange(self.steps)[:, None] - self.stride * (np.arange(self.snapshots) - 2 * PULSE_REACH)
-        )
+        """Return the matrix, by sample and term, that takes a product of two spectra to the convolution."""
+        return 2 / self.terms * self._waves(-1)[PULSE_REACH:]
