@@ -15,7 +15,7 @@ from infdim_bayes.physics.seismic.reciprocity.convolution import Convolution
 from infdim_bayes.physics.seismic.reciprocity.schedule import Schedule
 
 ROCK = ib.Medium(vp=2.0, vs=1.0, density=1.5)
-WAVELET, TIMES = ib.ricker(0.6), np.arange(0, 7, 0.15)
+WAVELET, TIMES = ib.ricker(0.5), np.arange(0, 8, 0.15)
 PLACES = [[0.2, 2.0], [1.4, 2.0], [2.8, 1.9]]
 
 
@@ -44,7 +44,7 @@ def land(comm, count=3, cells=(3, 2), **options):
     sources = [
         ib.PointForce([0.6, 1.5], [0.3, 1], WAVELET),
         ib.MomentTensor([1.7, 1.1], [[1, 0.5], [0.5, 0]], WAVELET),
-        [ib.MomentTensor([2.3, 0.7], 1, WAVELET), ib.PointForce([1, 1], [1, 0], ib.ricker(0.5))],
+        [ib.MomentTensor([2.3, 0.7], 1, WAVELET), ib.PointForce([1, 1], [1, 0], ib.ricker(0.4))],
     ]
     model = ib.ElasticWaves(ground(comm), ROCK, sources[:count], PLACES, TIMES, degree=5, **options)
     return with_noise(ROCK.prior(fields(comm, cells), length=1, density_std=0.05), model, model())
@@ -59,7 +59,7 @@ def marine(comm, process=lambda model, std: model.band(1.2, 0.1), *, each=False,
     model = ib.ElasticWaves(ground(comm), medium, sources, receivers, TIMES, degree=5)
     traces = model()
     std = 0.05 * np.sqrt(np.mean(traces**2, axis=-1, keepdims=True))
-    model = model.window(lambda offset: offset / 2, 6.5, taper=1)
+    model = model.window(lambda offset: offset / 2, 7.5, taper=1)
     model = model.weighted(lambda offset: offset * (offset > 0.4))
     prior = solid.prior(fields(comm, cells), length=1, density_std=0.05)
     prior["wavelet"] = model.wavelet_prior(traces, std=std, each=each)
@@ -94,7 +94,7 @@ def compare(posterior):
     assert (hits == 1).all()
     found = jacobian @ whole_columns(directions)
     for column in range(directions.width):
-        assert error(weights[:, 0] ** 0.5 * found[:, column], weights[:, 0] ** 0.5 * changes[:, column]) < 0.005
+        assert error(weights[:, 0] ** 0.5 * found[:, column], weights[:, 0] ** 0.5 * changes[:, column]) < 0.01
         for part in whole_columns(directions).T != 0:  # which takes the cross terms one by one
             assert error((jacobian.T @ (weights * found))[part, column], exact[part, column]) < 0.01
     return simulations

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dolfinx import fem
+from scipy.sparse import csr_array
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array, ArraySpace, Block, FieldSpace, Space, collective_errors
@@ -79,6 +80,12 @@ class MediumInterpolation:
                 space, self._matrix(space).multiply(values.reshape(-1, 1), transpose=True), dual=True
             )
         return Block(space, allreduce_sum(self._elements.comm, [values.sum()]), dual=True)
+
+    def basis(self, space: Space) -> csr_array:
+        """Return the matrix of `apply`, with a row for each of this rank's nodes and a column for every unknown."""
+        if isinstance(space, FieldSpace):
+            return self._matrix(space).owned_rows()
+        return csr_array(np.ones((self._shape[0] * self._shape[1], 1)))
 
     def values(self, given: Any, name: str) -> Array:
         """Return the values at the nodes of a number, a function of x or a `Function`."""

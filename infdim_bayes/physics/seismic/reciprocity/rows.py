@@ -60,11 +60,6 @@ class SeismicRows(JacobianRows):
         self._at_once = int(np.clip(BUFFER_SHARE * fields.memory // self._trace_bytes, 1, TRACES_AT_ONCE))
         self.costs = self._costs(groups)
 
-    @property
-    def are_available(self) -> bool:
-        """Whether any part of the medium is inferred, and a source's field fits in memory beside a receiver's."""
-        return bool(self.space.parts.keys() & set(PARTS)) and self.costs.memory <= self._fields.memory
-
     def _costs(self, groups: Groups) -> RowCosts:
         fields, terms, rows = self._fields, self._fields.convolution.terms, int(self._terms.sum())
         sharing = groups if self._is_portion else SINGLE_GROUP
