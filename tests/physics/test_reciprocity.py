@@ -94,7 +94,9 @@ def compare(posterior):
     assert (hits == 1).all()
     found = jacobian @ whole_columns(directions)
     for column in range(directions.width):
-        assert error(weights[:, 0] ** 0.5 * found[:, column], weights[:, 0] ** 0.5 * changes[:, column]) < 0.01
+        assert (
+            error(weights[:, 0] ** 0.5 * found[:, column], weights[:, 0] ** 0.5 * changes[:, column]) < 0.01
+        )
         for part in whole_columns(directions).T != 0:  # which takes the cross terms one by one
             assert error((jacobian.T @ (weights * found))[part, column], exact[part, column]) < 0.01
     return simulations

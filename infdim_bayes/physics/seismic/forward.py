@@ -13,12 +13,14 @@ from infdim_bayes.extend import (
     DataOperator,
     Forward,
     Groups,
+    JacobianRows,
     Linearization,
     ProductSpace,
     Pullback,
     Space,
 )
 from infdim_bayes.physics.seismic.medium import PARTS
+from infdim_bayes.physics.seismic.reciprocity.rows import SeismicRows
 from infdim_bayes.physics.seismic.records.wavelet import WAVELET
 from infdim_bayes.physics.seismic.solver.shots import Seismograms
 
@@ -137,6 +139,21 @@ class _Linearization(Linearization):
     def transpose(self, weights: Array) -> Block:
         gradients = [self.pull_back(each).gradient for each in weights.T]
         return Block.join(gradients) if gradients else self.forward.space.zeros(0, dual=True)
+
+    def jacobian_rows(self) -> Sequence[JacobianRows]:
+        """Offer the rows by reciprocity, if a source's field fits in memory beside a receiver's."""
+        forward = self.forward
+        if not forward.has_medium:
+            return ()
+        rows = SeismicRows(
+            forward.space,
+            self.seismograms,
+            forward.discretization.interpolation,
+            forward.chain,
+            self.processed,
+            forward.groups,
+        )
+        return [rows] if rows.costs.memory <= forward.acquisition.memory else ()
 
     def pull_back(self, weights: Array) -> Pullback:
         return _Pullback(self, weights)

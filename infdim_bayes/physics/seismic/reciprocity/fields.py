@@ -56,8 +56,8 @@ class Wavefields:
         self.shape = int(self._ends[-1]), convolution.terms
         self.bytes_of_a_field = elements.points.largest(4 * math.prod(self.shape))
         points = sum(phase.nodes.size for phase in elements.phases)
-        self.all_values, points = map(float, allreduce_sum(elements.comm, [self.shape[0], points]))
-        stepping = STEP_SECONDS * elements.dim * points * convolution.snapshots * timing.stride
+        self.all_values, all_points = map(float, allreduce_sum(elements.comm, [self.shape[0], points]))
+        stepping = STEP_SECONDS * elements.dim * all_points * convolution.snapshots * timing.stride
         transform = 2 * self.all_values * convolution.snapshots * convolution.terms / FLOPS
         self.seconds_of_a_field, self.seconds_of_a_product = stepping + transform, 3 * stepping
 
@@ -112,7 +112,9 @@ class Wavefields:
         np.matmul(flat[0].T, analysis, out=strains)
         np.matmul(flat[1].T, analysis, out=inertia)
         by_component = (flat[2].T @ analysis).reshape(*tape.drag.shape[1:], convolution.terms)
-        drag.reshape(*self._shapes[2], convolution.terms)[:] = np.expand_dims(by_component, 1 if is_source else 2)
+        drag.reshape(*self._shapes[2], convolution.terms)[:] = np.expand_dims(
+            by_component, 1 if is_source else 2
+        )
         return size / wave.scale
 
     def sampler(self, receiver: int) -> Array:
@@ -137,7 +139,7 @@ class Wavefields:
         """Return those weights for the material. They are the matrices of what `Images` does to a pair of snapshots."""
         solid, step = self._seismograms.elements.solid, self._timing.step
         own = np.arange(self._seismograms.medium[0].size).reshape(self._seismograms.medium[0].shape)
-        origins = solid.extended(own)[..., None]
+        origins = np.concatenate([own, solid.origins])[..., None]
         strains, inertia, drag = (
             np.arange(end - math.prod(shape), end).reshape(shape)
             for end, shape in zip(self._ends, self._shapes, strict=True)
@@ -147,7 +149,11 @@ class Wavefields:
             weights, *places = map(np.ravel, np.broadcast_arrays(weights, points, values))
             return sparse.csr_array((-weights, places), (own.size, self.shape[0]))
 
-        strains, volumes, dim = ungrouped(strains, len(solid.nodes)), solid.volumes[..., None], solid.components
+        strains, volumes, dim = (
+            ungrouped(strains, len(solid.nodes)),
+            solid.volumes[..., None],
+            solid.components,
+        )
         unrelaxed = np.broadcast_to(self._seismograms.scheme.operator.relaxation.unrelaxed, (*own.shape, 2))
         moduli = volumes * unrelaxed.reshape(own.size, 2)[origins[..., 0]]
         at_nodes = inertia[solid.nodes, :dim] if len(inertia) else strains[..., :0]
@@ -156,5 +162,8 @@ class Wavefields:
             matrix(moduli[..., :1], origins, strains[..., :1]),
             matrix(moduli[..., 1:], origins, strains[..., 1:]),
             matrix(volumes / step**2, origins, at_nodes),
-            *(matrix(solid.dashpots[:, k] / (2 * step), solid.damped_points[:, None, None], damped) for k in (0, 1)),
+            *(
+                matrix(solid.dashpots[:, k] / (2 * step), solid.damped_points[:, None, None], damped)
+                for k in (0, 1)
+            ),
         )

@@ -28,11 +28,18 @@ class Sums(NamedTuple):
     @staticmethod
     def of(matrix: csr_array) -> "Sums":
         """Return the rows of a matrix."""
-        return Sums(matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data.astype("f4"))
+        return Sums(
+            matrix.indptr.astype(np.uint64), matrix.indices.astype(np.uint32), matrix.data.astype("f4")
+        )
 
 
 def add_products(
-    sources: np.ndarray, receivers: np.ndarray, pairs: np.ndarray, kernels: Sums, basis: Sums, sums: np.ndarray
+    sources: np.ndarray,
+    receivers: np.ndarray,
+    pairs: np.ndarray,
+    kernels: Sums,
+    basis: Sums,
+    sums: np.ndarray,
 ) -> None:
     """Add the spectra of some traces' sensitivities to the `sums`, which have the axes trace, column and term.
 

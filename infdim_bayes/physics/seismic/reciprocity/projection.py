@@ -36,7 +36,10 @@ class Projection:
     """
 
     def __init__(
-        self, space: ProductSpace, kernels: Mapping[str, sparse.csr_array], bases: Mapping[str, sparse.csr_array]
+        self,
+        space: ProductSpace,
+        kernels: Mapping[str, sparse.csr_array],
+        bases: Mapping[str, sparse.csr_array],
     ) -> None:
         comm, self._owned = space.comm, space.local_size
         weights = sparse.vstack(list(kernels.values()), "csr")

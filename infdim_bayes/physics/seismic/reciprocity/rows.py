@@ -35,6 +35,7 @@ class SeismicRows(JacobianRows):
         groups: Those of the model.
     """
 
+    space: ProductSpace
     starts: np.ndarray
 
     def __init__(
@@ -116,13 +117,17 @@ class SeismicRows(JacobianRows):
         for of_sources, of_receivers in schedule.visits:
             sources.hold(schedule.sources[sharing.index][of_sources])
             receivers.hold(schedule.receivers[of_receivers])
-            pairs = np.column_stack([sources.places(self._pairs[traces, 0]), receivers.places(self._pairs[traces, 1])])
+            pairs = np.column_stack(
+                [sources.places(self._pairs[traces, 0]), receivers.places(self._pairs[traces, 1])]
+            )
             met = np.flatnonzero((pairs >= 0).all(axis=1))
             met = met[np.lexsort((pairs[met] // STREAMED).T)]
             for part in slices(len(met), self._at_once):
                 own = pairs[met[part]]
                 scales = projection.scale * sources.scales[own[:, 0]] * receivers.scales[own[:, 1]]
-                yield from self._rows(traces[met[part]], projection(sources.array, receivers.array, own), scales)
+                yield from self._rows(
+                    traces[met[part]], projection(sources.array, receivers.array, own), scales
+                )
         fields.release()
 
     def _rows(self, traces: np.ndarray, spectra: np.ndarray, scales: Array) -> Iterator[RowBlock]:
