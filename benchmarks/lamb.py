@@ -22,8 +22,8 @@ args, comm = parser.parse_args(), MPI.COMM_WORLD
 
 exact = np.stack([np.loadtxt(args.data / f"U{axis}_file_ascii").reshape(2, -1) for axis in "xz"], axis=1)
 times = 0.0005 * np.arange(1, exact.shape[-1] + 1)
-cells = [round(length / args.size) for length in (5000, 2200)]
-ground = mesh.create_rectangle(comm, [[-400, -2200], [4600, 0]], cells, mesh.CellType.quadrilateral)
+cells = [round(length / args.size) for length in (1600, 400)]
+ground = mesh.create_rectangle(comm, [[1300, -400], [2900, 0]], cells, mesh.CellType.quadrilateral)
 force = ib.PointForce([1500, -50], [0, -1], ib.ricker(10, delay=0.15))
 model = ib.ElasticWaves(
     ground, ib.Medium(vp=3200, vs=1847.5, density=2000), force, [[2200, 0], [2700, 0]], times
@@ -32,7 +32,12 @@ traces = model()[0]
 errors = np.linalg.norm(traces - exact, axis=-1) / np.linalg.norm(exact, axis=-1)
 
 if comm.rank == 0:
-    numbers = {"relative_error": errors.max(), "errors": errors.tolist(), "time_step": model.time_step}
+    numbers = {
+        "relative_error": errors.max(),
+        "errors": errors.tolist(),
+        "degree": model.degree,
+        "time_step": model.time_step,
+    }
     args.output.mkdir(parents=True, exist_ok=True)
     (args.output / "summary.json").write_text(json.dumps(numbers, indent=2))
     figure = Figure(figsize=(11, 6), layout="constrained")

@@ -1,5 +1,7 @@
 """The check of the mesh, the fit of a constant Q, and the closed forms that the waves are held against."""
 
+from dataclasses import replace
+
 import elasticity
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from scipy.special import kv
+from wave_accuracy import CASES
 
 import infdim_bayes as ib
 from infdim_bayes.physics.seismic.attenuation import relaxation
@@ -117,3 +120,29 @@ def test_harder_problems_need_shorter_cells_in_any_units():
     harder = {"ratio": 6, "duration": 200, "has_surface": True, "has_dipole": True, "tolerance": 0.002}
     for name, value in (harder | {"skew": 0.5}).items():
         assert 0.6 < longest(**{name: value}) / longest() < 0.95
+
+
+def assert_within_one_percent(comm, case, degree):
+    """The coarsest mesh keeps the promise, and is not much finer than it must be."""
+    errors = case.errors(case.coarsest(comm, degree)[1])
+    assert 0.0005 < np.sqrt(np.mean(errors**2)) and errors.max() < 0.01
+
+
+@pytest.mark.parametrize("name", ["half-space", "Q 20", "sea, hydrophones", "sea, Q 20"])
+def test_the_coarsest_mesh_agrees_with_a_closed_form(comm, name):
+    assert_within_one_percent(comm, replace(CASES[name], reach=10), 4)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "name",
+    ["unbounded, table", "unbounded, sheared", "explosion", "half-space, vp/vs 6", "Q 5", "sea, force below"],
+)
+def test_the_coarsest_mesh_of_a_harder_case(comm, name):
+    assert_within_one_percent(comm, CASES[name], 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["3D, Q 20", "3D, sea"])
+def test_the_coarsest_mesh_in_3d(comm, name):
+    assert_within_one_percent(comm, CASES[name], 4)
