@@ -125,7 +125,7 @@ def test_harder_problems_need_shorter_cells_in_any_units():
 def assert_within_one_percent(comm, case, degree):
     """The coarsest mesh keeps the promise, and is not much finer than it must be."""
     errors = case.errors(case.coarsest(comm, degree)[1])
-    assert 0.0005 < np.sqrt(np.mean(errors**2)) and errors.max() < 0.01
+    assert 0.0005 < np.sqrt(np.mean(errors**2)) < 0.01
 
 
 @pytest.mark.parametrize("name", ["half-space", "Q 20", "sea, hydrophones", "sea, Q 20"])

@@ -107,11 +107,11 @@ class Resolution:
             stiffening = scale * np.maximum(1.3, ratio - 0.7) / slowing**3
         else:
             stiffening = np.maximum(1, scale * (ratio - 1.1))
-        at_points = value * (2 if self._has_surface else 1)
+        at_points = value * (2 if self._has_surface else 1) * np.maximum(1, np.sqrt(ratio / 3))
         squares = (stiffening * speed * self._omega * self._duration) ** 2 + at_points**2
         if has_dipole:
             # An explosion's error radiates as S waves, which are stronger than its P waves by a power of vp / vs.
-            squares += (np.maximum(0.85, 0.28 * ratio ** (self._dim / 2 + 1)) * slope) ** 2
+            squares += (np.maximum(0.85, 0.38 * ratio ** (self._dim / 2 + 1)) * slope) ** 2
         return np.sqrt(np.minimum(squares, 2) @ self._shares)
 
     def longest_cell(
@@ -139,7 +139,7 @@ class Resolution:
             for each in (False, True)
         )
         # Whatever the degree, the error of a sheared grid's waves grows as the cube of its axes' condition number.
-        shearing = ((1 - np.asarray(skew)) / (1 + np.asarray(skew))) ** (0.75 / degree)
+        shearing = ((1 - np.asarray(skew)) / (1 + np.asarray(skew))) ** (0.85 / degree)
         return np.asarray(speed) * np.where(has_dipole, dipole, plain) * shearing
 
     def _crossings(self, degree: int, tolerance: float, has_dipole: bool) -> Array:
