@@ -129,9 +129,9 @@ def test_the_labels_of_some_scattering_data():
 def test_the_labels_of_millions_of_data_take_no_memory():
     places = np.column_stack([np.linspace(0, 3, 200), np.full(200, 2.0)])
     receivers = ib.Points(places, names=[f"station {number}" for number in range(200)])
-    survey = waves(MPI.COMM_SELF, receivers, count=10).acquisition.survey
+    model = waves(MPI.COMM_SELF, receivers, times=np.linspace(0, 5, 2000), count=10)
     tracemalloc.start()
-    labels = survey.labels(t=np.linspace(0, 5, 2000))
+    labels = model.labels
     name = labels.name_row(len(labels) - 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
