@@ -12,10 +12,10 @@ import numpy as np
 from clock import Clock, best_time, print_table
 from dolfinx import fem, mesh
 from elasticity import matrices
+from infdim_bayes.physics.seismic.leapfrog import Sweep, at_rest
 from mpi4py import MPI
 
 import infdim_bayes as ib
-from infdim_bayes.physics.seismic.leapfrog import Sweep, at_rest
 from infdim_bayes.runtime.compilation import kernel
 from infdim_bayes.runtime.simd import LANES, as_vectors, local_vectors
 

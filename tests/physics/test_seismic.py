@@ -9,12 +9,12 @@ import pytest
 import ufl
 from dolfinx import fem, mesh
 from helpers import assert_taylor_orders, whole
+from infdim_bayes.physics.seismic.leapfrog import ForwardHistory, Stiffness
 from launch import python
 from mpi4py import MPI
 from numpy.testing import assert_allclose
 
 import infdim_bayes as ib
-from infdim_bayes.physics.seismic.leapfrog import ForwardHistory, Stiffness
 from meshes import from_arrays
 
 ROCK = ib.Medium(vp=2.0, vs=1.0, density=1.5)

@@ -7,11 +7,11 @@ import sys
 import elasticity
 import numpy as np
 from dolfinx import mesh
+from infdim_bayes.physics.seismic.leapfrog import ElasticOperator, Material, Stiffness
+from infdim_bayes.physics.seismic.spectral_elements import SpectralElements
 from launch import python
 from mpi4py import MPI
 
-from infdim_bayes.physics.seismic.leapfrog import ElasticOperator, Material, Stiffness
-from infdim_bayes.physics.seismic.spectral_elements import SpectralElements
 from infdim_bayes.runtime.simd import LANES
 
 

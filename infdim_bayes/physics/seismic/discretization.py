@@ -282,8 +282,9 @@ class Discretization:
         return np.float64 if self.is_exact else np.float32
 
     def _surroundings_of(self, medium: PointMedium) -> Surroundings:
+        speed, density = medium.water
         if medium.quality is None:
-            return Surroundings(*medium.water, ELASTIC)  # type: ignore[call-arg]
+            return Surroundings(speed, density, ELASTIC)
         band, lowest = self.experiment.band, -self.elements.points.largest(-medium.quality)
         given = medium.reference_frequency
         reference = band.centre if given is None else positive_number("reference_frequency", given)
@@ -296,7 +297,7 @@ class Discretization:
             lowest,
             step=self.time_step,
         )
-        return Surroundings(*medium.water, Relaxation(*fit))  # type: ignore[call-arg]
+        return Surroundings(speed, density, Relaxation(*fit))
 
     @cached_property
     def _rough_field(self) -> Array:

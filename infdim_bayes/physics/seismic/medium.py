@@ -71,8 +71,8 @@ class Medium:
     ) -> dict[str, Prior]:
         """Make priors whose median is this medium, and whose every draw is a valid one.
 
-        log vs, log(vp / vs - sqrt(4 / 3)) and log density are independent Matern fields. Water is not inferred: at nodes
-        where vs is 0, the fields have the median of the nearest node in the solid.
+        log vs, log(vp / vs - sqrt(4 / 3)) and log density are independent Matern fields. Water is not inferred: at
+        nodes where vs is 0, the fields have the median of the nearest node in the solid.
 
         Args:
             space: The function space of the fields, on any mesh that covers the solid.

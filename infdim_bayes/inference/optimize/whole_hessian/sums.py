@@ -72,7 +72,7 @@ def complete_sum(total: Array, world: MPI.Comm) -> None:
 
 def owned_block(space: Space, columns: Array, *, dual: bool = False) -> Block:
     """Return the vectors of which every rank holds these `columns` whole, with the rows in the order of the ranks."""
-    first = space.comm.exscan(space.local_size) or 0
+    first = sum(space.comm.allgather(space.local_size)[: space.comm.rank])
     return Block(space, columns[first : first + space.local_size], dual=dual)
 
 

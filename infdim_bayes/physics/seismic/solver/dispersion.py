@@ -17,7 +17,7 @@ from infdim_bayes.extend import Array
 from infdim_bayes.linalg.blocks import slices
 
 FADE_STEPS = 5
-"""After the last sample, wavelets fade out with this standard deviation, in steps, or with the stride if that is longer.
+"""After the last sample, wavelets fade out with this standard deviation, in steps, or the stride if that is longer.
 
 For a ramp, the fading changes the traces by 2e-6 at 1 step, and by under 1e-10 from 3 steps on.
 """

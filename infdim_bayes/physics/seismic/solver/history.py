@@ -170,7 +170,7 @@ class History:
             self._waves = []
 
     def _advance(self, number: int, before: list[np.ndarray]) -> list[np.ndarray]:
-        """Return the states after the span with this number, which counts from 1. Those after the last are not needed."""
+        """Return the states after the span with this number, counted from 1. Those after the last are not needed."""
         is_last = number == len(self._spans)
         self._run(number, before, tapes=is_last or self._change is not None)
         return [] if is_last else [each.state.copy() for each in self._waves]

@@ -78,7 +78,9 @@ def extrude(
     blocks: list[LayerCells] = []
     sides: list[Side] = []
     for side in range(total):
-        chosen = [(np.flatnonzero(labels[:, k] == side), face) for k, face in enumerate(points.faces)]
+        chosen: list[tuple[Indices, Face]] = [
+            (np.flatnonzero(labels[:, k] == side), face) for k, face in enumerate(points.faces)
+        ]
         normals = _normals(points, geometry, nodes, chosen)
         extents = [
             1 / np.linalg.norm(geometry.inverses_on(*each)[:, 0, each[1].axis], axis=-1) for each in chosen

@@ -10,8 +10,8 @@ import scipy.linalg
 from scipy.sparse import csr_array
 
 from infdim_bayes.extend import Array
-from infdim_bayes.physics.seismic.solver.flux_kernels import Visit, strain_entries
-from infdim_bayes.physics.seismic.solver.kernels import ProbeArrays
+from infdim_bayes.physics.seismic.solver.kernels.fluxes import Visit, strain_entries
+from infdim_bayes.physics.seismic.solver.kernels.steps import ProbeArrays
 from infdim_bayes.physics.seismic.solver.scheme import Material, Matrices, Scheme, WaveOperator
 from infdim_bayes.physics.seismic.solver.spectral_elements import ungrouped
 from infdim_bayes.runtime.collectives import allreduce_sum
@@ -252,7 +252,8 @@ def highest_frequency(operator: WaveOperator, start: Array, steps: int) -> float
     # The two phases start with about the same energy, which is about 1.
     now = (start * np.sqrt(inverse_mass)).astype(dtype)
     now[first:] /= wave.scheme.step
-    before, diagonal, norms = np.zeros_like(now), [], []
+    diagonal: list[float] = []
+    before, norms = np.zeros_like(now), []
     for _ in range(steps):
         image, metric = products(now)
         norms.append(norm := float(np.sqrt(max(dot(now, metric), 0.0))))

@@ -1,7 +1,7 @@
 """The Gauss-Lobatto-Legendre points of a mesh's cells, which are both the nodes and the quadrature of the elements.
 
-A *point* belongs to one cell, and a *node* is shared by all cells that meet there. The medium is given at the points, so
-it may jump between cells. Arrays at the points have the axes cell and point, with the first coordinate fastest.
+A *point* belongs to one cell, and a *node* is shared by all cells that meet there. The medium is given at the points,
+so it may jump between cells. Arrays at the points have the axes cell and point, with the first coordinate fastest.
 """
 
 from collections.abc import Iterator

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infdim_bayes.extend import Array
-from infdim_bayes.physics.seismic.solver.flux_kernels import (
+from infdim_bayes.physics.seismic.solver.kernels.fluxes import (
     Filters,
     strain_entries,
     stretch_memories,
     trapezoidal_filter,
 )
-from infdim_bayes.physics.seismic.solver.kernels import Coefficients, Field, Links, Phase
+from infdim_bayes.physics.seismic.solver.kernels.steps import Coefficients, Field, Links, Phase
 from infdim_bayes.physics.seismic.solver.layer import depths
 from infdim_bayes.physics.seismic.solver.spectral_elements import PhaseElements, SpectralElements, grouped
 from infdim_bayes.runtime.simd import aligned_zeros, lanes_of
@@ -161,11 +161,11 @@ class Scheme:
             if len(phase.layer_filters) > 2:
                 phase.layer_filters.clear()
             phase.layer_filters[key] = self._cell_stretches(phase), self._node_stretches(phase)
-        in_cells, at_nodes = phase.layer_filters[key]
+        (slots, stretches, decay), at_nodes = phase.layer_filters[key]
         shares = relaxation.weights / relaxation.unrelaxed[..., None]
         gains, decays = trapezoidal_filter(-shares * relaxation.rates, relaxation.rates, step)
         gains = gains.repeat(lanes_of(dtype), axis=0) if gains.shape[1] == 1 else phase.extended(gains)
-        filters = Filters(*in_cells, grouped(gains.swapaxes(2, 3), dtype), decays.astype(dtype))
+        filters = Filters(slots, stretches, decay, grouped(gains.swapaxes(2, 3), dtype), decays.astype(dtype))
         return Coefficients(
             matrices.moduli, inverse_mass.astype(dtype), damping.astype(dtype), filters, *at_nodes
         )

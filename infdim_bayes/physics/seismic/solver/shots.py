@@ -210,7 +210,7 @@ class Seismograms:
         return wave.scale, run()
 
     def _changed(self, change: Sequence[Array]) -> tuple[list[Dual], Matrices, float]:
-        """Return the medium with its change; the matrices of a multiple of that, which is of order 1; and the factor."""
+        """Return the medium with its change; the matrices of a multiple of that of order 1; and the factor."""
         medium = list(map(Dual, self.medium, change))
         largest = max(self.elements.points.largest(abs(each.tangent / each.value)) for each in medium)
         factor = 1 / largest if largest > 1e-300 else 1.0

@@ -26,8 +26,8 @@ from infdim_bayes.physics.seismic.solver.absorption import (
     layer_cells,
     profiles,
 )
-from infdim_bayes.physics.seismic.solver.cell_kernels import padded_width
-from infdim_bayes.physics.seismic.solver.kernels import CellArrays, leapfrog_kernel
+from infdim_bayes.physics.seismic.solver.kernels.cells import padded_width
+from infdim_bayes.physics.seismic.solver.kernels.steps import CellArrays, leapfrog_kernel
 from infdim_bayes.physics.seismic.solver.layer import DEPTH_BITS, LayerCells, depths, extrude, joined_geometry
 from infdim_bayes.physics.seismic.solver.nodes import Nodes
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
@@ -236,7 +236,7 @@ class SpectralElements:
         return int(self.comm.allreduce(sum(counts)))
 
     def viewer(self, number: int, name: str) -> tuple[fem.Function, Callable[[Array], None]]:
-        """Return a function on the mesh, and what puts the u of the phase with this number into it. It is collective."""
+        """Return a function on the mesh, and what puts the u of the phase with this number into it. Collective."""
         phase, points = self.phases[number], self.points
         shape = None if phase is self.water else (self.dim,)
         element = basix.ufl.element("P", points.mesh.basix_cell(), points.degree, shape=shape)

@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infdim_bayes.physics.seismic.solver.cell_kernels import make_differentiate, make_integrate, padded_width
-from infdim_bayes.physics.seismic.solver.flux_kernels import (
+from infdim_bayes.physics.seismic.solver.kernels.cells import make_differentiate, make_integrate, padded_width
+from infdim_bayes.physics.seismic.solver.kernels.fluxes import (
     Filters,
     Visit,
     make_elastic_fluxes,

@@ -1,6 +1,6 @@
 """The derivatives in a group of spectral elements, by sum factorisation and without a matrix.
 
-The forces are B' C B u, where `differentiate` applies B, a routine of `flux_kernels` applies C at each point, and
+The forces are B' C B u, where `differentiate` applies B, a routine of `fluxes` applies C at each point, and
 `integrate` applies B'. Each `make_` function returns a subroutine for Numba, in which the sizes and the
 differentiation matrix are constants, so that the short loops are unrolled. The arithmetic is on SIMD vectors, with one
 cell of the group in each lane. The `work` array holds the derivatives and later the fluxes, by reference axis, point
