@@ -10,10 +10,9 @@ from dolfinx.mesh import Mesh
 
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError, SolveError
-from infdim_bayes.extend import Array, Counts, collective_errors
+from infdim_bayes.extend import Array, Counts, collective_errors, is_precision_full
 from infdim_bayes.fem.geometry.boxes import bounding_boxes
 from infdim_bayes.fem.geometry.locate import Locator
-from infdim_bayes.linalg.solvers.tolerance import is_precision_full
 from infdim_bayes.physics.seismic.attenuation import relaxation
 from infdim_bayes.physics.seismic.interpolation import MediumInterpolation, PointMedium
 from infdim_bayes.physics.seismic.medium import Medium, fault_in, material_of
@@ -131,6 +130,7 @@ class Experiment:
     times: Array
     derivative: int
     degree: int | None
+    nodes_per_wavelength: float | None
     absorbing: Any
     layer: int | None
     sponge: float
@@ -174,9 +174,12 @@ class Experiment:
             band.frequencies, band.energy, self.travel_time, self._points.dim, self._has_surface
         )
         for degree in degrees:
-            longest = resolution.longest_cell(
-                degree, self._speeds.slowest, self._ratios, has_dipole=self._has_dipole, skew=self._skews
-            )
+            if self.nodes_per_wavelength:
+                longest = degree / self.nodes_per_wavelength * self._speeds.slowest / band.highest
+            else:
+                longest = resolution.longest_cell(
+                    degree, self._speeds.slowest, self._ratios, has_dipole=self._has_dipole, skew=self._skews
+                )
             if self._points.largest(self._points.sizes / longest) <= 1:
                 break
         return degree, longest

@@ -26,8 +26,14 @@ from infdim_bayes.runtime.collectives import require_same
 QUANTITIES = {"displacement": 0, "velocity": 1, "acceleration": 2, "pressure": 0}
 """What receivers may read, with its derivative in time."""
 PRECISIONS = ("auto", "single", "double")
-EARLIER_DEFAULTS = {"degree": 4, "layer": 0, "headroom": 1.5, "precision": "double"}
-"""These arguments give the map that earlier releases built by default."""
+EARLIER_DEFAULTS = {
+    "degree": (None, 4),
+    "nodes_per_wavelength": (None, 4),
+    "layer": (None, 0),
+    "headroom": (1, 1.5),
+    "precision": ("auto", "double"),
+}
+"""These arguments have a default, and a value that gives the map which earlier releases built by default."""
 DEFAULT_MEMORY = 2**31
 """The bytes on each rank for the forward field: 2 GiB, chosen by judgement as one core's part of a node."""
 PULSE_TAPE_RATE = 3.4
@@ -54,6 +60,8 @@ class ElasticWaves(TraceModel):
         times: The rising times of the samples.
         quantity: What the receivers read: "displacement", "velocity", "acceleration", or the "pressure" in water.
         degree: The polynomial degree of the elements, from 1 to 10. By default, the lowest that gives 1 %.
+        nodes_per_wavelength: Asks for so many nodes in the shortest S wavelength, in the place of the check that the
+            traces are good to 1 %. With 4, as earlier releases asked, they may be 6 % off or more.
         absorbing: The boundaries that let waves out: "sides" for all that do not face up, "all", "none", or facets.
         layer: The depth in cells of the perfectly matched layer that is added outside those. With 0 they are dashpots.
         sponge: The width of a strip along them, within the mesh, that damps what dashpots would reflect.
@@ -86,6 +94,7 @@ class ElasticWaves(TraceModel):
         *,
         quantity: Literal["displacement", "velocity", "acceleration", "pressure"] = "displacement",
         degree: int | None = None,
+        nodes_per_wavelength: float | None = None,
         absorbing: Literal["sides", "all", "none"] | ArrayLike = "sides",
         layer: int | None = None,
         sponge: float = 0.0,
@@ -125,6 +134,9 @@ class ElasticWaves(TraceModel):
             self.times,
             QUANTITIES[quantity],
             degree,
+            None
+            if nodes_per_wavelength is None
+            else positive_number("nodes_per_wavelength", nodes_per_wavelength),
             absorbing,
             None if layer is None else whole_number("layer", layer),
             sponge and positive_number("sponge", sponge),
@@ -146,8 +158,10 @@ class ElasticWaves(TraceModel):
             own.unknowns,
         )
         self.frequency, self.counts = self._limit or experiment.band.highest, experiment.counts
-        if differing := [f"{k}={v!r}" for k, v in EARLIER_DEFAULTS.items() if getattr(experiment, k) != v]:
-            self.earlier_default = ", ".join(differing).replace("'", '"')
+        unstated = [
+            f"{k}={old!r}" for k, (new, old) in EARLIER_DEFAULTS.items() if getattr(experiment, k) == new
+        ]
+        self.earlier_default = ", ".join(unstated).replace("'", '"') or None
         super().__init__(survey, self.times, self.frequency, QUANTITIES[quantity], wavelet_span)
         self._pulsed: dict[int, Acquisition] = {}
 
