@@ -22,9 +22,9 @@ def fields(comm):
 
 
 def waves(comm, receivers=STATIONS, times=TIMES, count=2):
-    ground = mesh.create_rectangle(comm, [[0, 0], [3, 2]], [3, 2], mesh.CellType.quadrilateral)
+    ground = mesh.create_rectangle(comm, [[0, 0], [3, 2]], [4, 3], mesh.CellType.quadrilateral)
     sources = [ib.PointForce([x, 1.2], [0.3, 1], ib.ricker(0.4)) for x in np.linspace(1, 2, count)]
-    return ib.ElasticWaves(ground, ROCK, sources, receivers, times, highest_frequency=0.6)
+    return ib.ElasticWaves(ground, ROCK, sources, receivers, times, degree=5, precision="double")
 
 
 def scatterer(comm, receivers=None):

@@ -169,7 +169,7 @@ def shipped_model(comm, name, folder):
             ib.Medium(vp=1800, vs=1000, density=2000),
             ib.PointForce([300, -20], [0, -1], ib.ricker(1.5)),
         )
-        model = ib.ElasticWaves(ground, medium, [shot], [[600, 0]], np.arange(0, 1.5, 0.05))
+        model = ib.ElasticWaves(ground, medium, [shot], [[600, 0]], np.arange(0, 1.5, 0.05), degree=5)
         return model, medium.prior(fem.functionspace(ground, ("Lagrange", 1)), length=400)
     if name == "ExternalModel":
         cubes = ["awk", '{ printf "%.17g\\n", $1 ^ 3 }', "m.in"]
