@@ -330,6 +330,8 @@ class Discretization:
         elements, experiment = self.elements, self.experiment
         longest = np.full(len(self._crossings), np.inf)
         longest[elements.solid.cells] = self._crossings[elements.solid.cells] * parts[0].min(axis=1)
+        sound = (surroundings or self._surroundings).water_speed
+        longest[elements.water.cells] = self._crossings[elements.water.cells] * sound.min(axis=1)
         if fault := fault_in(elements.comm, *parts) or experiment.too_coarse(
             self.degree, longest / MIN_RESOLUTION_FRACTION, experiment.band.highest
         ):

@@ -184,17 +184,18 @@ def _water_cells(points: Quadrature, medium: Medium) -> np.ndarray:
         raise InputError(
             "the medium is fluid everywhere, but some of the mesh must be solid, with a positive vs"
         )
+    if medium.sea and all_ranks(points.comm, not is_water.any()):
+        raise InputError(
+            "no cell lies above the sea floor. The floor is a height and not a depth, and the mesh must cover the water"
+        )
     return is_water
 
 
 def _quality(points: Quadrature, solid: MediumInterpolation, medium: Medium, ratio: Array) -> Array | None:
-    if medium.qp is None and medium.qs is None:
+    if not (given := {name: value for name in ("qp", "qs") if (value := getattr(medium, name)) is not None}):
         return None
-    given = {
-        "qp": medium.qs if medium.qp is None else medium.qp,
-        "qs": medium.qp if medium.qs is None else medium.qs,
-    }
-    qp, qs = (solid.values(value, name) for name, value in given.items())
+    values = [solid.values(value, name) for name, value in given.items()]
+    qp, qs = values[0], values[-1]
     if not all_ranks(points.comm, (np.minimum(qp, qs) >= LOWEST_Q).all()):
         raise InputError(
             f"qp and qs must be at least {LOWEST_Q:g} in the solid; a damping ratio is 1 / (2 Q)"
@@ -204,5 +205,5 @@ def _quality(points: Quadrature, solid: MediumInterpolation, medium: Medium, rat
         limit = "(vp / vs)^2 qs" if points.dim == 2 else "0.75 (vp / vs)^2 qs"
         raise InputError(f"qp must be at most {limit}, since shear alone takes that much from a P wave")
     if all(np.isscalar(each) for each in given.values()):
-        return np.array(list(given.values()), float).reshape(1, 1, 2)
+        return np.resize(np.array(list(given.values()), float), (1, 1, 2))
     return np.stack([qp, qs], axis=-1)

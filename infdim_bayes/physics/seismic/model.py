@@ -125,7 +125,11 @@ class ElasticWaves(TraceModel):
         for name, array in (("times", self.times), ("receivers", survey.receivers.points)):
             require_same(mesh.comm, f"the {name}", array)
         require_same(
-            mesh.comm, "the sources", np.array([[*each.place, *each.force] for each in survey.emitters])
+            mesh.comm,
+            "the sources",
+            np.array(
+                [[*each.place, *each.force, *each.tensor.flat, each.strength] for each in survey.emitters]
+            ),
         )
         self.experiment = experiment = Experiment(
             mesh,
@@ -251,7 +255,7 @@ class ElasticWaves(TraceModel):
             The time and the field, which is the same `Function` each time.
 
         Raises:
-            InputError: If there is no such source.
+            InputError: If there is no such source or field.
             SolveError: As for `model(m)`.
         """
         if whole_number("source", source) >= self.survey.count:
@@ -260,6 +264,8 @@ class ElasticWaves(TraceModel):
             raise InputError(f"field must be 'displacement' or 'pressure', not {field!r}")
         (medium, wavelets), every = self._split(parameter), whole_number("every", every, 1)
         own, acquisition = self._whole().simulation(False)
+        if field == "pressure" and not own.elements.has_water:
+            raise InputError("the medium has no water, so there is no pressure to show")
         if wavelets is not None:
             survey = self.survey.firing([self.convolution.signal(each) for each in wavelets])
             acquisition = own.acquire(survey, self.times, acquisition.tape_rate)

@@ -259,7 +259,7 @@ class SpectralElements:
             tensors: Those of the displacement's gradient.
 
         Raises:
-            InputError: If a place is outside the mesh, or in the wrong phase.
+            InputError: If a place is outside the mesh, in the wrong phase, or where the pressure is held at zero.
         """
         mesh, dim = self.points.mesh, self.dim
         share = own_share(self.comm, len(points))
@@ -285,6 +285,13 @@ class SpectralElements:
             if len(wrong := row[nodes < 0]):
                 raise InputError(
                     f"{points.name_row(int(rows[wrong[0]]))} {_MISPLACED[bool(is_pressure[wrong[0]])]}"
+                )
+            is_felt = np.zeros(len(rows), bool)
+            is_felt[row[in_water][~self.water.is_fixed[nodes[in_water]]]] = True
+            if len(silent := rows[is_pressure & ~is_felt]):
+                raise InputError(
+                    f"{points.name_row(int(silent[0]))} is on the water's free surface, where the pressure is always "
+                    "zero; give its depth"
                 )
             columns = np.where(in_water, self.first_pressure + nodes, self.solid.width * nodes + component)
             entries = weights[row, point, component], (rows[row], columns)
