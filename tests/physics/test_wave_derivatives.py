@@ -23,6 +23,7 @@ def assert_exact_derivatives(posterior):
 
 
 @pytest.mark.split
+@pytest.mark.thorough
 def test_with_the_layer_water_attenuation_hydrophones_and_a_wavelet(comm):
     assert_exact_derivatives(
         posterior_of(sea(ground(comm), precision="double"), fields(comm), has_wavelet=True)
@@ -41,7 +42,7 @@ def test_on_a_coast_where_both_the_solid_and_the_water_have_a_free_surface(comm)
 @pytest.mark.split
 @pytest.mark.parametrize(
     "options",
-    [pytest.param({}, marks=pytest.mark.thorough), {"layer": 0, "sponge": 0.5, "memory": 2e5}],
+    [pytest.param({}, marks=pytest.mark.thorough), {"layer": 0, "sponge": 0.5, "memory": 4e6}],
     ids=["layer and tapes", "dashpots and checkpoints"],
 )
 def test_on_land(comm, options):

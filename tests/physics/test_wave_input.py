@@ -1,9 +1,11 @@
 """The wave model refuses bad input with a clear message, on every rank."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from dolfinx import fem, mesh
-from surveys import PLACES, WAVELET, ground, land
+from surveys import PLACES, ROCK, SEA, WAVELET, ground, land, sea
 
 import infdim_bayes as ib
 
@@ -45,3 +47,96 @@ def test_bad_surveys_and_parameters(comm):
     )
     with pytest.raises(ib.SolveError, match="nodes for the shortest"):
         model()({"vs": 0.2})
+
+
+def test_bad_options(comm):
+    domain = ground(comm)
+    cases = [
+        ("degree", [0, 11, 2.5, "auto"]),
+        ("nodes_per_wavelength", [0, np.nan, "four"]),
+        ("layer", [-1, 1.5, 10**4, "pml"]),
+        ("headroom", [0.9, np.inf]),
+        ("precision", ["half", np.float32, None]),
+        ("quantity", ["strain"]),
+        ("memory", [0, "2 GB"]),
+        ("sponge", [-1, "wide"]),
+        ("highest_frequency", [0, np.nan]),
+    ]
+    for name, values in cases:
+        for value in values:
+            with pytest.raises(ib.InputError, match=name):
+                land(domain, **{name: value})
+    assert_refused([(lambda: next(land(domain).wavefield(field="stress")), "field must be")])
+    assert_refused([(lambda: next(land(domain).wavefield(field="pressure")), "no water")])
+
+
+def test_bad_attenuation(comm):
+    """The functions are wrong in one corner, which only one rank has."""
+    domain = ground(comm)
+    for changes, message in [
+        ({"qs": 0.02}, "damping ratio"),
+        ({"qp": -40}, "at least 3"),
+        ({"qs": lambda x: np.where(x[0] + x[1] < 0.2, 1.0, 30.0)}, "at least 3"),
+        ({"qs": lambda x: np.where(x[0] + x[1] < 0.2, np.nan, 30.0)}, "qs"),
+        ({"qs": np.inf}, "qs"),
+        ({"qs": [20, 30]}, "qs must be a number"),
+        ({"qp": "high"}, "qp"),
+        ({"qp": 200, "qs": 20}, "qp must be at most"),
+        ({"qs": 20, "reference_frequency": 0}, "reference_frequency"),
+    ]:
+        with pytest.raises(ib.InputError, match=message):
+            land(domain, replace(ROCK, **changes))
+
+
+def test_bad_water(comm):
+    domain, water = ground(comm), {"vp": 1.2, "density": 1}
+    for medium, message in [
+        (ROCK.under_water(1.3, **water), "partly fluid.*follow the sea floor"),
+        (ROCK.under_water(lambda x: 1.5 - 0.2 * (x[0] > 2.7), **water), "partly fluid"),
+        (replace(ROCK, vs=lambda x: 1.0 * (x[1] < 1.3)), "partly fluid.*under_water"),
+        (ROCK.under_water(-1.5, **water), "fluid everywhere"),
+        (replace(ROCK, vs=0), "fluid everywhere"),
+        (ROCK.under_water(2.5, **water), "no cell lies above the sea floor"),
+        (ROCK.under_water([1.5, 1.5], **water), "floor must be a number"),
+        (ROCK.under_water(np.nan, **water), "floor"),
+        (ROCK.under_water(1.5, vp=0, density=1), "positive in the water"),
+        (ROCK.under_water(1.5, vp=1.2, density=lambda x: x[0] - 0.1), "positive in the water"),
+        (ROCK.under_water(1.5, vp=0.1, density=1), "too few nodes"),
+    ]:
+        with pytest.raises(ib.InputError, match=message):
+            sea(domain, medium)
+    with pytest.raises(ib.InputError, match="water in other cells"):
+        sea(domain)(ROCK.under_water(1.0, **water))
+    with pytest.raises(ib.SolveError, match="too few nodes"):
+        sea(domain)(ROCK.under_water(1.5, vp=0.1, density=1))
+
+
+def test_sources_and_receivers_in_the_wrong_phase(comm):
+    domain, wet, dry = ground(comm), [2.6, 1.8], [0.4, 0.3]
+    gun, force = ib.PressureSource(wet, 1, WAVELET), ib.PointForce(dry, [0, 1], WAVELET)
+
+    def model(source=gun, receivers=dry, medium=SEA, **options):
+        return land(domain, medium, source, receivers, **options)
+
+    assert_refused(
+        [
+            (lambda: model([gun, ib.PressureSource(dry, 1, WAVELET)]), "source 1.*is in the solid"),
+            (lambda: model(ib.PointForce(wet, [0, 1], WAVELET)), "source 0.*is in water"),
+            (lambda: model(ib.MomentTensor(wet, 1, WAVELET)), "source 0.*is in water"),
+            (lambda: model(receivers=[dry, wet]), "row 1.*is in water"),
+            (lambda: model(receivers=[wet, dry], quantity="pressure"), "row 1.*is in the solid"),
+            (lambda: model(receivers=ib.Points([dry], components=2)), "row 0.*is in the solid"),
+            (lambda: model(receivers=ib.Points([wet], components=3)), "has the component 3"),
+            (lambda: model(receivers=ib.Points([wet], components=0), quantity="pressure"), "no components"),
+            (lambda: model(medium=ROCK), "source 0.*is in the solid"),
+            (lambda: model(force, medium=ROCK, quantity="pressure"), "is in the solid"),
+            (lambda: model(ib.PressureSource([1, 2], 1, WAVELET)), "source 0.*on the water's free surface"),
+            (
+                lambda: model(receivers=[wet, [1, 2]], quantity="pressure"),
+                "row 1.*on the water's free surface",
+            ),
+            (lambda: ib.PressureSource(wet, [0, 1], WAVELET), "strength must have the shape"),
+            (lambda: ib.PressureSource(wet, np.nan, WAVELET), "strength"),
+            (lambda: ib.PressureSource(wet, 1, [1, 2, 3]), "a wavelet must be"),
+        ]
+    )

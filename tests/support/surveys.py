@@ -70,7 +70,13 @@ def at_sea(comm, **options):
 
 
 def results(posterior):
-    """Return the prediction and each field's gradient at the prior's centre, in an order that the ranks do not affect."""
+    """Return the prediction and each field's gradient at the prior's centre, in the same order on any ranks."""
     with posterior.at(posterior.prior.space.zeros()) as here:
         gradient = here.whitened.space.wrap(here.gradient.array[:, 0], "gradient")
     return [here.prediction, *map(whole, gradient.values())]
+
+
+def assert_same(found, exact, tolerance):
+    """Compare two lists of `results`, each entry on its own scale."""
+    errors = [error(*pair) for pair in zip(found, exact, strict=True)]
+    assert np.max(errors) < tolerance, errors
