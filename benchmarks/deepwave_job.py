@@ -39,6 +39,13 @@ def transforms(times: np.ndarray, step: float, steps: int) -> tuple[np.ndarray, 
     return load, (reading @ warped.conj().T).real * step * fading
 
 
+def speed_bound(vs: np.ndarray, ratio: np.ndarray, density: np.ndarray) -> float:
+    """Return the least `max_vel` that Deepwave accepts at the stability limit. In a varying medium it exceeds vp."""
+    if not any(map(np.ptp, (vs, ratio, density))):
+        return float((vs * ratio).max())
+    return float(np.sqrt((density * vs**2 * (vs.ndim * (ratio**2 - 2) + 2)).max() / density.min()))
+
+
 class Job:
     """A case on a staggered grid, in single precision. Its arrays' axes go from the top down, and have x last.
 
@@ -77,7 +84,7 @@ class Job:
         self.x = np.array(np.meshgrid(*axes[::-1], indexing="ij")[::-1])
         self.fields = [torch.tensor(each, dtype=torch.float32) for each in case.medium(self.x)]
 
-        fastest = 1.002 * float((self.fields[0] * self.fields[1]).max())
+        fastest = 1.0001 * speed_bound(*case.medium(self.x))
         courant *= deepwave.discretisation.critical_courant_number(order, propagator="elastic")
         step = courant / fastest / np.linalg.norm(points)
         every = max(round(interval / step), 1)

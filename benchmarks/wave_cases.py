@@ -29,9 +29,9 @@ def uniform(x: np.ndarray) -> list[np.ndarray]:
 
 
 def basin(x: np.ndarray) -> list[np.ndarray]:
-    """Slow sediments, 2 to 5 wavelengths deep, that pass smoothly into rock with 1.5 times their vs."""
-    floor = 8 - 3 * np.exp(-(((x[0] - 17) / 6) ** 2))
-    rock = (1 + np.tanh((floor - x[1]) / 1.2)) / 2
+    """Slow sediments, 1.5 to 3 wavelengths deep, that pass smoothly into rock with 1.5 times their vs."""
+    floor = 4.5 - 1.5 * np.exp(-(((x[0] - 10) / 3.5) ** 2))
+    rock = (1 + np.tanh(floor - x[1])) / 2
     return [1 + 0.5 * rock, 1.9 - 0.2 * rock, 1 + 0.25 * rock]
 
 
@@ -68,7 +68,7 @@ def lattice(*axes: Any) -> np.ndarray:
 # The places lie off the elements' nodes. They are multiples of 4 apart, so that a grid can have its nodes on them.
 CASES = {
     "unbounded": Case((40, 20), 40, np.array([4.13, 12.07]), lattice(np.arange(12.13, 40, 4), [8.07, 12.07])),
-    "surface": Case((32, 10), 40, np.array([4.13, 9.5]), lattice(np.arange(12.13, 32, 4), [9.5]), basin, True),
+    "surface": Case((20, 6), 24, np.array([2.13, 5.5]), lattice(np.arange(6.13, 20, 4), [5.5]), basin, True),
     "3D": Case(
         (16, 10, 10), 20, np.array([2.13, 3.11, 3.07]), lattice([10.13, 14.13], [3.11, 7.11], [3.07, 7.07])
     ),
