@@ -58,7 +58,7 @@ class Case:
     def bump(self, x: np.ndarray) -> np.ndarray:
         """A smooth change between the source and the receivers, along which the codes' gradients are compared."""
         centre = (self.source + self.receivers[0]) / 2
-        return np.exp(-sum((x[k] - each) ** 2 for k, each in enumerate(centre)))
+        return np.exp(-sum((x[k] - each) ** 2 for k, each in enumerate(centre)) / 2)
 
 
 def lattice(*axes: Any) -> np.ndarray:
