@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from importlib import import_module
 from importlib.util import resolve_name
 from pathlib import Path
@@ -116,6 +118,12 @@ def test_every_spelling_of_an_import_is_seen(source):
 
 def test_the_package_has_no_c_file():
     assert not [path for path in PACKAGE.rglob("*") if path.suffix in (".c", ".h", ".cpp", ".pyx")]
+
+
+def test_importing_the_package_leaves_out_scipys_statistics():
+    """They take 20 MB on every rank. After a plain `import scipy`, they are loaded on first use."""
+    script = "import sys, infdim_bayes; assert 'scipy.stats' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=PACKAGE.parent)
 
 
 def test_no_folder_has_more_than_twelve_modules():

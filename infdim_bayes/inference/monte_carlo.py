@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 
 import numpy as np
-from scipy.stats import kurtosis
+import scipy
 
 from infdim_bayes.core.distributions.base import Empirical
 from infdim_bayes.core.posterior import Posterior
@@ -32,7 +32,8 @@ def independent_error(terms: Array) -> float:
     """
     if not (spread := terms.std(ddof=2)) > 1e-13 * np.abs(terms).max():
         return 0.0
-    return float(spread / np.sqrt(len(terms)) * (1 + np.sqrt(max(kurtosis(terms / spread), 0) / len(terms))))
+    kurtosis = max(scipy.stats.kurtosis(terms / spread), 0)
+    return float(spread / np.sqrt(len(terms)) * (1 + np.sqrt(kurtosis / len(terms))))
 
 
 @stored_as("BatchMeans", "lines", "stretches")

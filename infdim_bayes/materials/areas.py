@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import basix
 import numpy as np
-from scipy.stats import qmc
+import scipy
 
 from infdim_bayes.core.distributions.prior import volumes_of
 from infdim_bayes.fem.field_space import FieldSpace
@@ -124,7 +124,7 @@ def _even_points(cells: Cells, total: int) -> Array:
 
     simplices = np.array(list(subdivided(topology[-1][0], cells.dim)))
     count = total // len(simplices)
-    others = qmc.Halton(2, scramble=False).random(count).T
+    others = scipy.stats.qmc.Halton(2, scramble=False).random(count).T
     uniforms = [(np.arange(count) + 0.5) / count, *(others + 0.5 - others.mean(axis=1, keepdims=True))]
     points = simplices[:, :1]
     for dim in range(1, cells.dim + 1):  # a simplex is a cone over its side, and this keeps the density even

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 from scipy.special import ndtr, ndtri
-from scipy.stats import qmc
 
 from infdim_bayes.inference.decisions.taylor_model import Polynomial
 from infdim_bayes.inference.monte_carlo import BatchMeans, independent_error
@@ -36,7 +36,7 @@ class ScalarDistribution:
         table = None
         tail = max(model.tail_variance, 0.0) if with_tail else 0.0
         if model.eigenvalues.any():
-            points, table = qmc.Sobol(len(model.eigenvalues) + 1, seed=0), np.empty(TABLE_SIZE)
+            points, table = scipy.stats.qmc.Sobol(len(model.eigenvalues) + 1, seed=0), np.empty(TABLE_SIZE)
             for part in np.split(table, 32):
                 x = ndtri(points.random(len(part)).T + 2.0**-32)
                 part[:] = model(x[1:]) + np.sqrt(tail) * x[0]

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 import numpy as np
 import scipy.sparse
 from scipy.special import ndtri
-from scipy.stats import qmc
 
 from infdim_bayes.core.distributions.base import Distribution, Empirical
 from infdim_bayes.core.distributions.combinations import Combinations, selection
@@ -190,6 +189,6 @@ def _cholesky_factors(covariances: Array) -> Array:
 
 def _normal_points(dimension: int, count: int) -> Array:
     """Return Sobol points of the standard normal distribution, by column, with exactly its mean and covariance."""
-    points = ndtri(qmc.Sobol(dimension, rng=0).random(count).T + 2.0**-31)
+    points = ndtri(scipy.stats.qmc.Sobol(dimension, rng=0).random(count).T + 2.0**-31)
     points -= points.mean(axis=1, keepdims=True)
     return np.linalg.solve(np.linalg.cholesky(points @ points.T / count), points)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import numpy as np
+import scipy
 from scipy.special import logsumexp, ndtr, stdtrit
-from scipy.stats import rankdata
 
 from infdim_bayes.core.distributions.base import resampled
 from infdim_bayes.errors import SolveError
@@ -333,4 +333,4 @@ def _rank_correlation(first: Array, second: Array) -> float:
 
     Resampling makes ties. Averaged ranks would leave the correlation undefined where all particles are copies of one.
     """
-    return float(np.corrcoef(rankdata([first, second], method="ordinal", axis=1))[0, 1])
+    return float(np.corrcoef(scipy.stats.rankdata([first, second], method="ordinal", axis=1))[0, 1])

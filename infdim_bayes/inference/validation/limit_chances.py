@@ -3,8 +3,8 @@
 from functools import lru_cache
 
 import numpy as np
+import scipy
 from scipy.special import log_ndtr, logsumexp
-from scipy.stats import qmc
 
 from infdim_bayes.core.likelihoods.probit import normal_above
 from infdim_bayes.core.posterior import Evaluation
@@ -59,4 +59,4 @@ def log_chance_of_positive(mean: Array, factor: Array) -> float:
 
 @lru_cache(maxsize=8)
 def _uniforms(count: int) -> Array:
-    return (qmc.Sobol(count, rng=0).random(POINTS).T + 2.0**-31).copy()
+    return (scipy.stats.qmc.Sobol(count, rng=0).random(POINTS).T + 2.0**-31).copy()

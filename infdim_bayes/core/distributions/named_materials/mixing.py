@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 
 import numpy as np
+import scipy
 from scipy.special import ndtri
-from scipy.stats import qmc
 
 from infdim_bayes.core.distributions.named_materials.shares import POWER, REACH, Shares, level_correlation
 from infdim_bayes.core.distributions.prior import Prior
@@ -211,7 +211,9 @@ class Mixing(Transform):
     def _pointwise_draws(self, means: Array, variances: Array) -> Array:
         """Return the parameter at Sobol points of the joint Gaussian of each place's inputs, by place and point."""
         count = 2 ** int(np.log2(np.clip(MAX_WORK / self.space.shown.size, MIN_POINTS, MAX_POINTS)))
-        normals = ndtri(qmc.Sobol(len(self.space.latent), scramble=False).random(count).T + 0.5 / count)
+        normals = ndtri(
+            scipy.stats.qmc.Sobol(len(self.space.latent), scramble=False).random(count).T + 0.5 / count
+        )
         values, axes = np.linalg.eigh(self._correlation)
         root = axes * np.sqrt(values.clip(0.0))[..., None, :] @ axes.mT
         moments = list(zip(self.inputs(means), self.inputs(np.sqrt(variances)), strict=True))
