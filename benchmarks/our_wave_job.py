@@ -45,7 +45,8 @@ class Job:
         )
         space = fem.functionspace(box(case.size, case.size), ("Lagrange", field_degree))
         self.prior = ib.JointPrior(medium.prior(space, length=5, density_std=0.05))
-        self.posterior = ib.Posterior(self.prior, model, model.noise(0 * model(), std=1))
+        silence = np.zeros((1, len(case.receivers), len(case.times)))
+        self.posterior = ib.Posterior(self.prior, model, model.noise(silence, std=1))
         self.description = {"unknowns": model.unknowns, "steps": model.steps, "order": model.degree}
 
     def predict(self) -> np.ndarray:
