@@ -45,6 +45,8 @@ STEPS_IN_AN_OCTAVE = 12
 """A faster medium takes a shorter step from a ladder with so many rungs to each halving."""
 MAX_SHORTENING = 16
 """A medium is rejected if it needs more than this many times the steps of the model's own."""
+MAX_PATHS = 20_000
+"""The depth of the layer is chosen for at most this many traces, of all offsets."""
 MAX_STEPS = 200_000
 """A record with more steps is refused, since a tiny cell or a wrong unit is the likely cause."""
 
@@ -155,9 +157,10 @@ class Experiment:
         self._has_dipole = self._cells_of_moments()
         places = np.array([each.place for each in self.survey.emitters])
         sources = places[np.searchsorted(self.survey.emitter_sources, self.survey.trace_sources)]
-        distances = np.linalg.norm(
-            self.survey.receivers.points[self.survey.trace_receivers] - sources, axis=1
-        )
+        receivers = self.survey.receivers.points[self.survey.trace_receivers]
+        distances = np.linalg.norm(receivers - sources, axis=1)
+        some = np.argsort(-distances, kind="stable")[:: len(distances) // MAX_PATHS + 1]
+        self.paths = sources[some], receivers[some]
         duration, slowest = self.times[-1] - min(self.times[0], 0.0), -points.largest(-self._speeds.slowest)
         self.travel_time = travel_time(duration, distances, slowest)
 
@@ -248,7 +251,14 @@ class Discretization:
         self.experiment, self.degree, self._crossings = experiment, degree, crossings
         band, points = experiment.band, Quadrature(experiment.mesh, degree)
         self._medium = medium = PointMedium.of(points, experiment.medium)
-        absorption = Absorption(experiment.absorbing, experiment.layer, experiment.sponge, band.centre)
+        absorption = Absorption(
+            experiment.absorbing,
+            experiment.layer,
+            experiment.sponge,
+            band.centre,
+            band.highest,
+            experiment.paths,
+        )
         self.elements = SpectralElements(points, medium.is_water, _speeds(medium), absorption)
         self.interpolation = MediumInterpolation(points, self.elements.solid.cells)
         self.reference, self.unknowns, self.time_step = medium.parts, self.elements.unknowns(), 0.0

@@ -161,7 +161,7 @@ class Wavefields:
         return Material(
             matrix(moduli[..., :1], origins, strains[..., :1]),
             matrix(moduli[..., 1:], origins, strains[..., 1:]),
-            matrix(volumes / step**2, origins, at_nodes),
+            matrix(solid.mass_volumes()[..., None] / step**2, origins, at_nodes),
             *(
                 matrix(solid.dashpots[:, k] / (2 * step), solid.damped_points[:, None, None], damped)
                 for k in (0, 1)

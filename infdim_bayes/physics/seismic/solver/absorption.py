@@ -1,4 +1,17 @@
-"""How strongly the boundaries absorb: the profiles of the perfectly matched layer, and dashpots and sponges."""
+"""How strongly the boundaries absorb: the profiles of the perfectly matched layer, and dashpots and sponges.
+
+The stretch grows almost without bound towards the layer's far end. The first nodes then take the waves that come head
+on, and the last ones those that graze the side.
+
+A perfectly matched layer amplifies any wave whose phase runs against its energy, and there are two kinds of those.
+
+- The grid has some, at about two nodes for a wavelength. So the layer's mass is multiplied by 1 - b (p / (1 + p))^2,
+  where p is i omega over that frequency. This damps them, and hardly touches the band.
+- A plate has some within the band, and so has a soft layer on rock. A side that cuts such a guide gets a sponge, which
+  reflects waves that graze it.
+
+The constants were chosen with benchmarks/wave_layer.py, whose cases the figures below refer to.
+"""
 
 from typing import NamedTuple
 
@@ -11,14 +24,25 @@ from infdim_bayes.fem.geometry.cell_maps import Indices
 from infdim_bayes.physics.seismic.solver.layer import Side
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 
-LAYER_NODES = 10
-"""By default the layer is at least this many nodes deep."""
-REFLECTION = 1e-5
-"""In the continuum, this much of the fastest wave would come back from the layer at normal incidence."""
-SHIFT = 0.1
+LAYER_NODES = 8, 24
+"""By default the layer's depth in nodes is in this range, rounded up to whole cells and to two of them."""
+GRAZING = 4.0
+"""Within that range it is so deep that no echo's path runs more than this many times as far along it as across."""
+THICKNESS = 0.19
+"""On a fine mesh, the layer's cells are this many shortest wavelengths thick, times the degree less 1.3."""
+STRETCH = 1.9, 0.12
+"""With these a and e, the rate d at the relative depth x is a sqrt(x) / (1 + e - x)^2 times a speed over the depth.
+
+The speed lies between the slowest and the fastest along the side. A search over seven cases gave this shape.
+"""
+SHIFT = 0.25
 """The shift alpha of the stretches is this times the waves' central angular frequency."""
-LAYER_SPONGE = 0.1
-"""At the far end of the layer, the mass is damped at this fraction of the rate of the stretch."""
+GRID_DAMPING = 0.12
+"""The factor b is this times x^1.5."""
+GUIDE_SPONGE = 0.2
+"""The sponge on a side that cuts a guide has the rate of the stretch times this and x^2."""
+GUIDE_CONTRAST = 4.0, 1.8
+"""A side cuts a guide if vs varies by over the first factor along it, and by over the second between neighbours."""
 SPONGE_STRENGTH = 4.0
 """A sponge's damping is this, times the P impedance and the square of the relative depth in it, over its width.
 
@@ -34,55 +58,114 @@ class Absorption(NamedTuple):
         layer: The depth of the layer in cells; 0 for dashpots; or None for the default.
         sponge: The width of a damping layer within the mesh, or 0.
         frequency: The waves' central frequency.
+        highest: The highest frequency that matters.
+        paths: The places of the source and of the receiver, each for the same traces.
     """
 
     boundary: object
     layer: int | None
     sponge: float
     frequency: float
+    highest: float
+    paths: tuple[Array, Array]
 
 
 class CellSpeeds(NamedTuple):
-    """These are the slowest and the fastest speed of the waves in each cell of the mesh."""
+    """These are the slowest and the fastest speed of the waves in each cell of the mesh. In water both are of sound."""
 
     slowest: Array
     fastest: Array
 
 
 class Profiles(NamedTuple):
-    """These are the rates in the layer, in radians for a unit of time.
+    """These describe the layer. Its rates are in radians for a unit of time.
 
     Attributes:
         stretch: The rate d of s = 1 + d / (alpha + i omega), by side and depth in nodes.
-        sponge: The rate of a further such factor, on the mass alone. Guided waves whose phase runs against their
-            energy grow in a perfectly matched layer, and this takes more from them than they gain.
+        sponge: The rate of a further such factor, on the mass alone.
         shift: The rate alpha, at which the layer forgets.
+        grid_damping: The factor b, by depth in nodes.
+        grid_rate: The angular frequency at which the slowest wave has two nodes for a wavelength.
     """
 
     stretch: Array
     sponge: Array
     shift: float
+    grid_damping: Array
+    grid_rate: float
 
 
-def layer_cells(points: Quadrature, absorption: Absorption, speeds: CellSpeeds, absorbs: np.ndarray) -> int:
-    """Return the depth of the layer in cells. The call is collective."""
-    return -(-LAYER_NODES // points.degree) if absorption.layer is None else absorption.layer
+def thicknesses(points: Quadrature, absorption: Absorption, speeds: CellSpeeds) -> Array:
+    """Return how thick the layer's cells may be beyond each cell of the mesh, and still resolve the waves."""
+    return THICKNESS * max(points.degree - 1.3, 0.1) * speeds.slowest / absorption.highest
+
+
+def layer_cells(points: Quadrature, absorption: Absorption, allowed: Array, absorbs: np.ndarray) -> int:
+    """Return the depth of the layer in cells, which may be as thick as `allowed`. The call is collective."""
+    if absorption.layer is not None:
+        return absorption.layer
+    least, most = (max(-(-each // points.degree), 2) for each in LAYER_NODES)
+    cells = np.flatnonzero(absorbs.any(axis=1))
+    x = points.coordinates(cells)
+    on = [x[absorbs[cells, k]][:, face.points].mean(axis=1) for k, face in enumerate(points.faces)]
+    if not len(walls := _gathered(points, np.concatenate(on))):
+        return least
+    thickness = max(np.median(_gathered(points, points.sizes[cells])), -points.largest(-allowed[cells]))
+    sources, receivers = absorption.paths
+    # An echo turns near the middle of its path, and beyond the wall.
+    beyond = np.linalg.norm(receivers - sources, axis=1) / (2 * GRAZING)
+    is_long = beyond > least * thickness
+    beyond = beyond[is_long] - KDTree(walls).query((sources + receivers)[is_long] / 2)[0]
+    return int(np.clip(np.ceil(beyond.max(initial=0) / thickness), least, most))
 
 
 def profiles(
-    points: Quadrature, absorption: Absorption, speeds: CellSpeeds, sides: list[Side], count: int
+    points: Quadrature,
+    absorption: Absorption,
+    speeds: CellSpeeds,
+    is_water: np.ndarray,
+    sides: list[Side],
+    count: int,
 ) -> Profiles:
-    """Return the rates of a layer that is `count` cells deep. The call is collective."""
-    depth = np.append(0, np.add.outer(np.arange(count), points.line[1:])) / max(count, 1)
-    crossings = np.array(
-        [points.largest(speeds.fastest[side.cells]) / (count * side.thickness) for side in sides]
+    """Return those of a layer that is `count` cells deep. The call is collective."""
+    x = np.append(0, np.add.outer(np.arange(count), points.line[1:])) / max(count, 1)
+    thickness = np.array([side.thickness for side in sides])
+    slowest = np.array([-points.largest(-speeds.slowest[side.cells]) for side in sides])
+    fastest = np.array([points.largest(speeds.fastest[side.cells]) for side in sides])
+    scale, margin = STRETCH
+    stretch = np.outer(
+        slowest**0.6 * fastest**0.4 / (count * thickness), scale * np.sqrt(x) / (1 + margin - x) ** 2
     )
-    peaks = 1.5 * np.log(1 / REFLECTION) * crossings
+    # If no side faces in some direction, the waves are shut in across it.
+    is_plate = bool(sides) and np.linalg.eigvalsh(sum(side.facing for side in sides))[0] < 0.1
+    is_guide = [
+        is_plate or _has_soft_layer(points, speeds, side.cells[~is_water[side.cells]]) for side in sides
+    ]
+    grid_rate = np.pi * points.degree * min(slowest / thickness, default=1.0)
     return Profiles(
-        np.outer(peaks, depth**2),
-        np.outer(LAYER_SPONGE * peaks, depth**6),
-        SHIFT * 2 * np.pi * absorption.frequency,
+        stretch,
+        stretch * np.outer(is_guide, GUIDE_SPONGE * x**2),
+        SHIFT
+        * min(2 * np.pi * absorption.frequency, grid_rate / 5),  # a coarse mesh serves only a lower band
+        GRID_DAMPING * x**1.5,
+        grid_rate,
     )
+
+
+def _gathered(points: Quadrature, values: Array) -> Array:
+    return np.concatenate(points.comm.allgather(values))
+
+
+def _has_soft_layer(points: Quadrature, speeds: CellSpeeds, cells: Indices) -> bool:
+    """Return whether vs varies so much and so suddenly among these cells of the solid that they guide waves."""
+    vs, (overall, sudden) = _gathered(points, speeds.slowest[cells]), GUIDE_CONTRAST
+    if not len(vs) or vs.max() <= overall * vs.min():
+        return False
+    centres, sizes = (
+        _gathered(points, each) for each in (points.coordinates(cells).mean(axis=1), points.sizes[cells])
+    )
+    near = KDTree(centres).query_ball_point(centres, 1.01 * sizes)
+    return any(vs[others].max() > sudden * own for own, others in zip(vs, near, strict=True))
 
 
 def dashpots(
@@ -107,7 +190,7 @@ def dashpots(
         matrices.append(np.stack([across, areas * np.eye(dim) - across], axis=1))
     if sponge:
         x = points.coordinates().reshape(-1, dim)
-        if not len(walls := np.concatenate(points.comm.allgather(x[on]))):
+        if not len(walls := _gathered(points, x[on])):
             raise InputError("a sponge lies along absorbing boundaries, and there are none")
         depths = 1 - KDTree(walls).query(x, distance_upper_bound=sponge)[0] / sponge
         damped.append(inside := np.flatnonzero(depths > 1e-6))

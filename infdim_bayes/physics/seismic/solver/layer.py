@@ -47,10 +47,17 @@ class LayerCells(NamedTuple):
 
 
 class Side(NamedTuple):
-    """This is one side's layer: the `thickness` of its cells, and this rank's `cells` of the mesh that lie along it."""
+    """This is one side's layer.
+
+    Attributes:
+        thickness: That of its cells.
+        cells: This rank's cells of the mesh that lie along it.
+        facing: The mean over its faces of the normal's outer product with itself.
+    """
 
     thickness: float
     cells: Indices
+    facing: Array
 
 
 def depths(codes: Indices, side: Indices | int) -> Indices:
@@ -59,13 +66,15 @@ def depths(codes: Indices, side: Indices | int) -> Indices:
 
 
 def extrude(
-    points: Quadrature, geometry: Geometry, nodes: Indices, absorbs: np.ndarray, count: int
+    points: Quadrature, geometry: Geometry, nodes: Indices, absorbs: np.ndarray, count: int, allowed: Array
 ) -> tuple[LayerCells, list[Side]]:
     """Return this rank's part of a layer that is `count` cells deep, and its sides. The call is collective.
 
     Args:
         nodes: The node of each point of the mesh.
         absorbs: Whether each face of each cell absorbs.
+        allowed: The thickness that the waves allow beyond each cell. A side's cells take the least of these, unless
+            the mesh's own are typically thicker.
     """
     shape, dim = nodes.shape, points.dim
     own = LayerCells(
@@ -82,11 +91,12 @@ def extrude(
             (np.flatnonzero(labels[:, k] == side), face) for k, face in enumerate(points.faces)
         ]
         normals = _normals(points, geometry, nodes, chosen)
-        extents = [
-            1 / np.linalg.norm(geometry.inverses_on(*each)[:, 0, each[1].axis], axis=-1) for each in chosen
-        ]
-        thickness = float(np.median(np.concatenate(points.comm.allgather(np.concatenate(extents)))))
-        sides.append(Side(thickness, np.concatenate([cells for cells, _ in chosen])))
+        across = np.concatenate([geometry.inverses_on(*each)[:, 0, each[1].axis] for each in chosen])
+        across = np.concatenate(points.comm.allgather(across))
+        extents = 1 / np.linalg.norm(across, axis=1)
+        along = np.concatenate([cells for cells, _ in chosen])
+        thickness = max(float(np.median(extents)), -points.largest(-allowed[along]))
+        sides.append(Side(thickness, along, (across.T * extents**2) @ across / len(across)))
         bases = [(own, *each) for each in chosen]
         bases += [
             (block, _flanks(block, face, nodes, normals), face) for block in blocks for face in points.faces

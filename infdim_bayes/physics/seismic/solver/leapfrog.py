@@ -88,7 +88,8 @@ class Images:
         moduli = [solid.restricted(weights * sums[..., k]) * unrelaxed[..., k] for k in range(2)]
         density = impedance = np.broadcast_to(0.0, shape := moduli[0].shape)
         if len(self.mass):
-            density = solid.restricted(weights * self.mass.sum(axis=1, dtype=float)[solid.nodes]) / step**2
+            inertia = self.mass.sum(axis=1, dtype=float)[solid.nodes]
+            density = solid.restricted(solid.mass_volumes() * inertia) * (-factor / step**2)
         if not len(points):
             return Material(moduli[0], moduli[1], density, impedance, impedance)
         damping = self.damping[solid.nodes.ravel()[points] - solid.first_damped, :dim, :dim] * (

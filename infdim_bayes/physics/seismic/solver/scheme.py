@@ -74,7 +74,7 @@ def _matrices(
     dashpots = np.einsum("pk,pkij->pij", at_dashpots, phase.dashpots).reshape(-1, count * count)
     return Matrices(
         grouped(stacked, dtype),
-        phase.assembled(nodes, (phase.volumes * phase.extended(mass)).reshape(-1, 1))[:, 0],
+        phase.assembled(nodes, (phase.mass_volumes() * phase.extended(mass)).reshape(-1, 1))[:, 0],
         phase.assembled(nodes[points], dashpots, phase.first_damped, phase.first_in_layer).reshape(
             -1, count, count
         ),
@@ -190,14 +190,19 @@ class Scheme:
         sides = np.arange(len(profiles.stretch))
         depth = depths(codes[:, None], sides)
         strongest = -np.sort(-profiles.stretch[sides, depth], axis=1)
-        rates = [profiles.sponge[sides, depth].sum(axis=1)]
+        rates = [profiles.sponge[sides, depth].sum(axis=1)] if profiles.sponge.any() else []
         rates += [
             strongest[(depth > 0).sum(axis=1) > k, k] for k in range(min(len(sides), self.elements.dim))
         ]
-        rates = [0 * rates[0]] if self._is_lossless else rates
-        every = np.concatenate(rates)
-        filters = np.array(trapezoidal_filter(-every, profiles.shift + every, self.step), self.dtype)
-        return np.array(list(map(len, rates))), filters
+        # Each stage is 1 + residue / (pole + i omega). The first two divide by the damping of the grid's waves.
+        root = np.sqrt(1 - phase.mass_shares)
+        stages = [
+            (profiles.grid_rate * (1 - 1 / each), profiles.grid_rate / each) for each in (1 - root, 1 + root)
+        ]
+        stages += [(-each, profiles.shift + each) for each in rates]
+        stages = [(0 * root, 0 * root)] if self._is_lossless else stages
+        filters = np.hstack([trapezoidal_filter(*each, self.step) for each in stages])
+        return np.array([len(each) for each, _ in stages]), filters.astype(self.dtype)
 
     def _memory_sizes(self, phase: PhaseElements, own: Coefficients) -> list[int]:
         """Return the lengths of a `Field`'s arrays after u and q."""

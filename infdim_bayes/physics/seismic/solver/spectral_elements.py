@@ -25,6 +25,7 @@ from infdim_bayes.physics.seismic.solver.absorption import (
     dashpots,
     layer_cells,
     profiles,
+    thicknesses,
 )
 from infdim_bayes.physics.seismic.solver.kernels.cells import padded_width
 from infdim_bayes.physics.seismic.solver.kernels.steps import CellArrays, leapfrog_kernel
@@ -72,6 +73,7 @@ class PhaseElements:
         ids: The number of each node among the `Nodes` of both phases.
         damped_points: The flat indices of the points with dashpots.
         dashpots: The two matrices that multiply the P and the S impedance at each of them.
+        mass_shares: At each node of the layer, the share of its mass that the highest frequencies feel.
         layer_filters: Those of the last few time steps, which `Scheme` keeps here.
     """
 
@@ -89,6 +91,7 @@ class PhaseElements:
         self.volumes = self.geometry.volumes
         self.nodes = np.concatenate([all_nodes.in_mesh[cells], all_nodes.in_layer[in_layer]])
         self._arrays: dict[Any, CellArrays] = {}
+        self.mass_shares = np.zeros(0)
         self.layer_filters: dict[Any, Any] = {}
 
     def _own_points(self, points: Indices) -> Indices:
@@ -143,6 +146,10 @@ class PhaseElements:
             )
         return self._arrays[dtype]
 
+    def mass_volumes(self) -> Array:
+        """Return the weights that multiply the density at the points, which the layer's `mass_shares` lessen."""
+        return self.volumes * np.append(np.ones(self.first_in_layer), self.mass_shares)[self.nodes]
+
     def extended(self, values: Array) -> Array:
         """Return values at the points of the mesh, followed by those that they give the layer."""
         return np.concatenate(
@@ -176,7 +183,7 @@ class SpectralElements:
         profiles: The rates in the layer.
         layer: Its depth in cells.
         floor: The nodes of the sea floor, among the `nodes` of both phases.
-        normals: At each of those, the normal out of the water times the quadrature weight.
+        normals: At each of those, the normal out of the water times the quadrature weight and the share of the mass.
         size: The length of a field vector.
     """
 
@@ -187,11 +194,12 @@ class SpectralElements:
         require_communicators(self.comm)  # the halo takes some
         geometry, in_mesh = points.geometry(), points.nodes_in(points.space)
         absorbs, is_free = points.boundary(geometry, absorption.boundary)
-        self.layer = layer_cells(points, absorption, speeds, absorbs)
+        allowed = thicknesses(points, absorption, speeds)
+        self.layer = layer_cells(points, absorption, allowed, absorbs)
         if self.layer * points.degree >= 2**DEPTH_BITS:
             raise InputError(f"the layer may be {(2**DEPTH_BITS - 1) // points.degree} cells deep at most")
-        layer, sides = extrude(points, geometry, in_mesh, absorbs & (self.layer > 0), self.layer)
-        self.profiles = profiles(points, absorption, speeds, sides, self.layer)
+        layer, sides = extrude(points, geometry, in_mesh, absorbs & (self.layer > 0), self.layer, allowed)
+        self.profiles = profiles(points, absorption, speeds, is_water, sides, self.layer)
         self.nodes = nodes = Nodes(points, in_mesh, layer)
         self.phases = self.solid, self.water = [
             PhaseElements(components, nodes, geometry, np.flatnonzero(is_water == (components == 1)), layer)
@@ -200,17 +208,19 @@ class SpectralElements:
         damped = dashpots(points, geometry, absorbs, self.layer > 0, absorption.sponge)
         in_solid, in_water = (nodes.is_among(phase.nodes) for phase in self.phases)
         self.floor = np.flatnonzero(is_on_floor := in_solid & in_water)
-        self.normals = self._floor_normals(is_on_floor)
 
-        axes, is_far = np.zeros(nodes.count, int), np.zeros(nodes.count, bool)
+        axes, deepest = np.zeros((2, nodes.count), int)
         for side in range(len(sides)):
             axes += (depth := depths(nodes.codes, side)) > 0
-            is_far |= depth == self.layer * points.degree
+            deepest = np.maximum(deepest, depth)
+        is_far, shares = (deepest == self.layer * points.degree) & (axes > 0), 1 - self.profiles.grid_damping
+        self.normals = self._floor_normals(is_on_floor) * shares[deepest[self.floor], None]
         surface = [in_mesh[is_water & is_free[:, k]][:, face.points] for k, face in enumerate(points.faces)]
         held = is_far, is_far | nodes.is_among(*surface)[nodes.bases]
         for phase, is_own, is_fixed in zip(self.phases, (in_solid, in_water), held, strict=True):
             phase.damp(*damped)
             phase.number(is_own, is_on_floor, is_fixed, axes)
+            phase.mass_shares = shares[deepest[phase.ids[phase.first_in_layer :]]]
         self.first_pressure = self.solid.count * self.solid.width
         self.size = self.first_pressure + self.water.count
         self.has_water = points.largest(is_water) > 0
