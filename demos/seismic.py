@@ -1,13 +1,11 @@
-"""Infer the wave speeds under the ground from seismograms, with their uncertainty.
+"""Infer the wave speeds under the sea floor from air-gun records, with their uncertainty. The wavelet is unknown too.
 
-Without --data, the ground is a small invented one. With it, it is 4 by 2 km of Marmousi-II below the water (Martin,
+Without --data, the ground is a small invented one. With it, it is 4 by 2 km of Marmousi-II under its water (Martin,
 Wiley and Marfurt, The Leading Edge 25, 2006; reduced by D. Köhn). The data come from a finer mesh, and have noise.
-Marmousi's top lets waves out, as the water above it would.
 """
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from dolfinx import fem, mesh
@@ -19,80 +17,92 @@ import infdim_bayes as ib
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, help="the folder of marmousi_II_marine.vp and the other five files")
 parser.add_argument("--output", type=Path, default="results", help="the folder for the results")
-parser.add_argument(
-    "--frequency", type=float, default=3.5, help="the wavelet's peak, in Hz; the mesh follows it"
-)
-parser.add_argument("--steps", type=int, default=30, help="of L-BFGS in each band")
-parser.add_argument("--budget", type=int, default=64, help="Hessian products for the uncertainty")
+parser.add_argument("--frequency", type=float, default=3.5, help="the guessed wavelet's peak, in Hz")
+parser.add_argument("--steps", type=int, default=10, help="of L-BFGS in each band; 6 times more at the end")
+parser.add_argument("--budget", type=int, help="Hessian products, should the whole Hessian not fit")
 args, world = parser.parse_args(), MPI.COMM_WORLD
-comm = ib.groups(world.size if world.size <= 16 else 1)  # each rank takes whole sources
-width, depth, duration = (4000, 2000, 4.0) if args.data else (1600, 800, 2.0)
+comm, peak = ib.groups(world.size if world.size <= 12 else 1), args.frequency  # each rank takes whole guns
+width, depth, sea, duration = (4000, 2000, 460, 4.5) if args.data else (1200, 600, 200, 2.4)
 x, z = np.linspace(0, width, width // 20 + 1), np.linspace(0, -depth, depth // 20 + 1)
 
 
-def ground(size: float) -> mesh.Mesh:
-    cells = np.ceil([width / size, depth / size]).astype(int)
-    return mesh.create_rectangle(comm, [[0, -depth], [width, 0]], cells, mesh.CellType.quadrilateral)
+def section(across: float, down: float, water: float = 0) -> mesh.Mesh:
+    """Cells of this size at the sea floor, z = 0. They grow taller with depth, as the waves grow longer."""
+    columns, below, above = np.ceil([width / across, depth / down / 1.3, water / down]).astype(int)
+    corners, kind = [[0, -below], [width, above]], mesh.CellType.quadrilateral
+    domain = mesh.create_rectangle(comm, corners, [columns, below + above], kind)
+    row = domain.geometry.x[:, 1]
+    row[:] = row * np.where(row > 0, water / max(above, 1), depth / below * (1 - 0.3 * row / below) / 1.3)
+    return domain
 
 
-def grids(name: str) -> list[np.ndarray]:
-    """vp, vs and the density, by x and z."""
+def medium(name: str) -> ib.Medium:
     if args.data:
         files = (args.data / f"marmousi_II_{name}.{each}" for each in ("vp", "vs", "rho"))
-        return [
-            np.fromfile(each, "<f4").reshape(500, 174)[150 : 150 + len(x), 23 : 23 + len(z)] for each in files
-        ]
-    lenses = np.exp(-((np.hypot((x[:, None, None] - [550, 1050]) / 2, z[:, None] + [200, 350]) / 90) ** 4))
-    vs = (1000 - 0.8 * z) * (1 + (name == "marine") * lenses @ [-0.15, 0.2])
-    return [1.8 * vs, vs, np.full(vs.shape, 2000.0)]
+        grids = [np.fromfile(each, "<f4").reshape(500, 174)[150:351, 23:124] for each in files]
+    else:
+        lenses = np.exp(-((np.hypot((x[:, None, None] - [400, 800]) / 2, z[:, None] + [150, 300]) / 80) ** 4))
+        beds = 0.04 * np.sin((z + 0.1 * x[:, None]) / 14)
+        vs = (1100 - 0.8 * z) * (1 + (name == "marine") * (lenses @ [-0.15, 0.2] + beds))
+        grids = [1.8 * vs, vs, np.full(vs.shape, 2000.0)]
+    vp, vs, density = (ib.from_grid(raster, each, x=x, y=z) for each in grids)
+    return ib.Medium(vp=vp, vs=vs, density=density).under_water(0, vp=1500, density=1010)
 
 
-raster = fem.functionspace(ground(20), ("Lagrange", 1))
-truth, start = (
-    ib.Medium(vp=vp, vs=vs, density=density)
-    for vp, vs, density in (
-        [ib.from_grid(raster, each, x=x, y=z) for each in grids(n)] for n in ("marine", "smooth2")
-    )
-)
-wavelet, times = ib.ricker(args.frequency), np.arange(0, duration, 0.016)
-sources = [ib.PointForce([place, -20], [0, -1], wavelet) for place in np.linspace(100, width - 100, 16)]
-# Receivers within 200 m of a source are left out: their traces would depend on the mesh.
-shot, place = np.nonzero(np.abs(np.subtract.outer([each.place[0] for each in sources], x[1::2])) > 200)
-receivers = ib.Points(np.outer(x[1::2][place], [1, 0]), sources=shot)
-survey = {
-    "sources": sources,
-    "receivers": receivers,
-    "times": times,
-    "absorbing": "all" if args.data else "sides",
-}
-size = 0.38 * grids("smooth2")[1].min() / args.frequency  # a little under the shortest wavelength
+def waves(size: float, ground: ib.Medium, wavelet, **options) -> ib.ElasticWaves:
+    """Air guns near the surface, and on the floor a node every 100 m with two geophones and a hydrophone."""
+    guns = [ib.PressureSource([at, sea - 10], 1, wavelet) for at in np.linspace(100, width - 100, 12 if args.data else 4)]
+    nodes = ib.Points(np.repeat([[at, 0] for at in x[2::5]], 3, axis=0), components=[0, 1, 2] * len(x[2::5]))
+    return ib.ElasticWaves(section(size, size, sea), ground, guns, nodes, times, quantity="velocity", **options)
 
-clean = ib.ElasticWaves(ground(size / 1.5), truth, **survey, headroom=1)()
-std = 0.05 * np.sqrt(np.mean(clean**2, axis=(1, 2), keepdims=True))
+
+def signature(t: np.ndarray) -> np.ndarray:
+    """The true wavelet: stronger, later and lower than the guess, and with a bubble."""
+    return 40 * (ib.ricker(0.95 * peak, 1.5 / peak)(t) - 0.6 * ib.ricker(0.7 * peak, 1.9 / peak)(t))
+
+
+def rms(values: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.mean(values**2, axis=-1, keepdims=True))
+
+
+pixels = mesh.create_rectangle(comm, [[0, -depth], [width, 0]], [len(x) - 1, len(z) - 1], mesh.CellType.quadrilateral)
+raster, times, size = fem.functionspace(pixels, ("Lagrange", 1)), np.arange(0, duration, 0.06 / peak), 400 / peak
+truth, start = medium("marine"), medium("smooth2")
+clean = waves(size / 2, truth, signature)()
+std = 0.05 * rms(clean)
 traces = clean + std * np.random.default_rng(0).standard_normal(clean.shape)
 
-model = ib.ElasticWaves(ground(size), start, **survey)
-space = fem.functionspace(ground(size / 2.5), ("Lagrange", 1))
-prior = ib.JointPrior(start.prior(space, length=120, anisotropy=np.diag([4.0, 1.0]), density_std=0.05))
-result = None
-for share in (0.3, 0.45, 0.65, 0.9, 1.3, 1.8, 2.5):  # of the peak frequency
-    band = model.band(share * args.frequency)
-    posterior = ib.Posterior(prior, band, band.noise(traces, std=std))
-    result = ib.find_map(posterior, start=result, stop_after=args.steps)
-result = ib.laplace(posterior, start=result, stop_after=0, budget=args.budget)
+model = waves(size, start, ib.ricker(peak), highest_frequency=2.2 * peak)
+# Sediments are thinly bedded, so the prior is rough with depth, and vs has a mesh finer than the waves can resolve.
+fine, coarse = (fem.functionspace(section(2 * h, h), ("Lagrange", 1)) for h in (25, 50))
+beds = {"length": 120, "anisotropy": np.diag([16.0, 1.0]), "density_std": 0.05}
+prior = start.prior(coarse, **beds) | {"vs": start.prior(fine, **beds)["vs"]}
+prior = ib.JointPrior(prior | {"wavelet": model.wavelet_prior(traces, std=std)})
 
-pixels, before, after = np.dstack(np.meshgrid(x, z)).reshape(-1, 2), model(), model(result.map.point)
+first = point = prior.mean
+result = None
+for share in (0.5, 0.75, 1.1, 1.5, 2.1, 2.1):  # of the peak frequency
+    band = model.window().band(share * peak)
+    # What the model cannot fit counts as noise.
+    noise = np.maximum(std, rms((band.process(traces) - band(point)).reshape(*std.shape[:2], -1)))
+    posterior = ib.Posterior(prior, band, band.noise(traces, std=noise))
+    result = ib.find_map(posterior, start=result, stop_after=args.steps)
+    point = result.point
+result = ib.laplace(posterior, start=result, rtol=1e-3, stop_after=5 * args.steps, budget=args.budget)
+
+pixels, before, after = np.dstack(np.meshgrid(x, z)).reshape(-1, 2), model(first), model(result.map.point)
 fields = {"true vs": truth.vs, "start": start.vs, "MAP point": result.map.point["vs"]}
-fields["standard deviation of log vs, at most"] = result.untransformed().std()["vs"]
+fields["standard deviation of log vs"] = (errors := result.untransformed().std())["vs"]
 images = {name: ib.evaluate(field, pixels).reshape(len(z), -1) for name, field in fields.items()}
-true, first, found, spread = images.values()
-errors = [np.linalg.norm((each - true)[z >= -1000]) for each in (first, found)]
-misfits = [np.sum(((each - traces) / std) ** 2) / 2 for each in (before, after)]
-numbers: dict[str, Any] = {
-    "misfit_reduction": 1 - misfits[1] / misfits[0],
-    "vs_error_reduction": 1 - errors[1] / errors[0],
+true, smooth, found, spread = images.values()
+miss, upper = np.log(found / true), z >= -1000
+numbers = {
+    "misfit_reduction": 1 - np.sum(((after - traces) / std) ** 2) / np.sum(((before - traces) / std) ** 2),
+    "vs_error_reduction": 1 - np.linalg.norm((found - true)[upper]) / np.linalg.norm((smooth - true)[upper]),
+    "coverage": np.mean(np.abs(miss) <= 1.96 * spread),
+    "std_of_log_vs_by_depth": [round(float(each.mean()), 4) for each in np.array_split(spread, 5)],
+    "error_of_log_vs_by_depth": [round(rms(each.ravel()).item(), 4) for each in np.array_split(miss, 5)],
 }
-numbers["std_of_log_vs_by_depth"] = [round(float(each.mean()), 4) for each in np.array_split(spread, 5)]
 ib.save(args.output, result, title="Wave speeds", numbers=numbers)
 
 if world.rank == 0:
@@ -102,15 +112,15 @@ if world.rank == 0:
         colours = {"cmap": "magma"} if image is spread else {"clim": (true.min(), true.max())}
         figure.colorbar(axes.pcolormesh(x, z, image, **colours), label="m/s" * (image is not spread))
         axes.set(title=name, xlabel="x, m", ylabel="z, m", aspect="equal")
-    for axes, name, predicted in ((left, "before", before), (right, "after", after)):
-        for row in np.flatnonzero(shot == 4)[:: len(x) // 20]:
-            both = width / 14 * np.array([traces[row, 1], predicted[row, 1]]) / np.abs(traces[row, 1]).max()
-            axes.set_prop_cycle(color="kr")
-            axes.plot(times, receivers.points[row, 0] + both.T, linewidth=0.7)
-        axes.set(
-            title=f"vertical traces {name}: data (black) and model",
-            xlabel="time, s",
-            ylabel="x, m",
-        )
+    t, wavelet, reach = model.wavelet_times, result.map.point["wavelet"], 1.96 * errors["wavelet"]
+    left.fill_between(t, wavelet - reach, wavelet + reach, color="r", alpha=0.3, label="95 % interval")
+    left.plot(t, signature(t), "k", t, wavelet, "r--", t, 40 * ib.ricker(peak)(t), "b:")
+    left.legend(["95 % interval", "true", "MAP point", "guess, times 40"])
+    left.set(title="wavelet", xlabel="time, s")
+    for row in range(1, traces.shape[1], 3 * width // 1000):
+        both = width / 14 * np.array([traces[1, row], after[1, row]]) / np.abs(traces[1, row]).max()
+        right.set_prop_cycle(color="kr")
+        right.plot(times, x[2::5][row // 3] + both.T, linewidth=0.7)
+    right.set(title="vertical geophones: data (black) and MAP point", xlabel="time, s", ylabel="x, m")
     figure.savefig(args.output / "seismic.png")
     print(result, *(f"  {name:28}{value}" for name, value in numbers.items()), sep="\n")
