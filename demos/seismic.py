@@ -5,7 +5,9 @@ Wiley and Marfurt, The Leading Edge 25, 2006; reduced by D. Köhn). The data com
 """
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from dolfinx import fem, mesh
@@ -18,7 +20,9 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, help="the folder of marmousi_II_marine.vp and the other five files")
 parser.add_argument("--output", type=Path, default="results", help="the folder for the results")
 parser.add_argument("--frequency", type=float, default=3.5, help="the guessed wavelet's peak, in Hz")
-parser.add_argument("--steps", type=int, default=10, help="of L-BFGS in each band; 6 times more at the end")
+parser.add_argument(
+    "--steps", type=int, default=10, help="of L-BFGS in each band, and 5 times as many at the end"
+)
 parser.add_argument("--budget", type=int, help="Hessian products, should the whole Hessian not fit")
 args, world = parser.parse_args(), MPI.COMM_WORLD
 comm, peak = ib.groups(world.size if world.size <= 12 else 1), args.frequency  # each rank takes whole guns
@@ -49,11 +53,16 @@ def medium(name: str) -> ib.Medium:
     return ib.Medium(vp=vp, vs=vs, density=density).under_water(0, vp=1500, density=1010)
 
 
-def waves(size: float, ground: ib.Medium, wavelet, **options) -> ib.ElasticWaves:
+def waves(size: float, ground: ib.Medium, wavelet: Callable, **options: Any) -> ib.ElasticWaves:
     """Air guns near the surface, and on the floor a node every 100 m with two geophones and a hydrophone."""
-    guns = [ib.PressureSource([at, sea - 10], 1, wavelet) for at in np.linspace(100, width - 100, 12 if args.data else 4)]
+    guns = [
+        ib.PressureSource([at, sea - 10], 1, wavelet)
+        for at in np.linspace(100, width - 100, 12 if args.data else 4)
+    ]
     nodes = ib.Points(np.repeat([[at, 0] for at in x[2::5]], 3, axis=0), components=[0, 1, 2] * len(x[2::5]))
-    return ib.ElasticWaves(section(size, size, sea), ground, guns, nodes, times, quantity="velocity", **options)
+    return ib.ElasticWaves(
+        section(size, size, sea), ground, guns, nodes, times, quantity="velocity", **options
+    )
 
 
 def signature(t: np.ndarray) -> np.ndarray:
@@ -65,8 +74,14 @@ def rms(values: np.ndarray) -> np.ndarray:
     return np.sqrt(np.mean(values**2, axis=-1, keepdims=True))
 
 
-pixels = mesh.create_rectangle(comm, [[0, -depth], [width, 0]], [len(x) - 1, len(z) - 1], mesh.CellType.quadrilateral)
-raster, times, size = fem.functionspace(pixels, ("Lagrange", 1)), np.arange(0, duration, 0.06 / peak), 400 / peak
+pixels = mesh.create_rectangle(
+    comm, [[0, -depth], [width, 0]], [len(x) - 1, len(z) - 1], mesh.CellType.quadrilateral
+)
+raster, times, size = (
+    fem.functionspace(pixels, ("Lagrange", 1)),
+    np.arange(0, duration, 0.06 / peak),
+    400 / peak,
+)
 truth, start = medium("marine"), medium("smooth2")
 clean = waves(size / 2, truth, signature)()
 std = 0.05 * rms(clean)

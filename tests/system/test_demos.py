@@ -95,12 +95,16 @@ def test_the_posterior_has_the_least_objective(tmp_path):
     assert (tmp_path / "objective.png").exists()
 
 
-def test_the_seismic_demo_improves_on_its_start(tmp_path):
+def test_the_seismic_demo_improves_on_its_start_and_knows_its_error(tmp_path):
     python("demos/seismic.py", "--frequency", 2, "--steps", 2, "--budget", 4, "--output", tmp_path)
     numbers = summary(tmp_path)
-    assert numbers["misfit_reduction"] > 0.5
-    assert numbers["vs_error_reduction"] > 0.1
-    assert numbers["std_of_log_vs_by_depth"][0] < numbers["std_of_log_vs_by_depth"][-1]
+    spread, error = (np.array(numbers[f"{name}_of_log_vs_by_depth"]) for name in ("std", "error"))
+    assert numbers["misfit_reduction"] > 0.9
+    assert numbers["vs_error_reduction"] > 0.3
+    assert numbers["coverage"] > 0.9
+    assert spread[0] < spread[-1]
+    assert spread.max() < 0.1  # the prior's is 0.15
+    assert np.all((spread / 5 < error) & (error < spread))  # this ground is milder than the prior's draws
 
 
 @pytest.mark.thorough
