@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 import numpy as np
-import scipy
 from scipy import fft
 
 from infdim_bayes.extend import Array
@@ -23,7 +22,8 @@ Of those tried, from 4 to 13, it lets the least of a Ricker wavelet leak into lo
 @cache
 def ramp(half: int) -> Array:
     """Return a rising taper of twice so many samples. Its square and that of its mirror image add up to 1."""
-    return scipy.signal.windows.kaiser_bessel_derived(4 * half, TAPER_SHAPE)[: 2 * half]
+    sums = np.kaiser(2 * half + 1, TAPER_SHAPE).cumsum()
+    return np.sqrt(sums[:-1] / sums[-1])
 
 
 @dataclass(frozen=True)
