@@ -3,6 +3,7 @@
 `kernels` describes the scheme. A *visit* is a step at which a wave is recorded, imaged or scattered into.
 """
 
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -148,6 +149,11 @@ class Wave:
         )
         self._damped = slice(elements.solid.first_damped, elements.solid.first_in_layer)
 
+    @cached_property
+    def _inverse_mass(self) -> np.ndarray:
+        """By node and padded component, since NumPy is slow to broadcast along so short an axis."""
+        return self.phases[0].coefficients.inverse_mass[:, None].repeat(self._u.shape[1], axis=1)
+
     def _run(self, stop: int, visit: Visit, visited: int) -> None:
         elements, start = self.scheme.elements, 2 * self.step
         if elements.comm.size > 1:
@@ -206,7 +212,7 @@ class Wave:
             _, inertia, drag = record
             if len(inertia):
                 np.subtract(q, inertia, out=inertia)
-                inertia *= self.phases[0].coefficients.inverse_mass[:, None]
+                inertia *= self._inverse_mass
                 inertia[damped] = self._moves - drag
             drag += self._moves
 
