@@ -1,15 +1,19 @@
-"""One shot and its gradient with Deepwave: deepwave_job.py CASE REPEATS SETTINGS, the last in JSON, for `Job`."""
+"""One shot and its gradient with Deepwave: deepwave_job.py CASE SECONDS SETTINGS, the last in JSON, for `Job`."""
 
-import json
-import sys
 from functools import reduce
 from typing import Any
 
 import deepwave
 import numpy as np
 import torch
-from wave_cases import CASES, PEAK, Case, lattice, report, ricker
+from wave_cases import PEAK, Case, lattice, report, ricker
 
+STEP_SAFETY = 0.998
+"""The time step is this fraction of the longest that Deepwave accepts."""
+INTERVAL = 0.5
+"""The time between the terms of the gradient's sum. It changes the gradient by under 1 %, and 0.6 by over 10 %."""
+LAYER_FREQUENCY = 0.1
+"""A thin layer echoes less if it is made for this frequency than for the wavelet's peak."""
 STENCIL = 6
 """A place between the nodes of an axis is interpolated from so many of them."""
 
@@ -49,45 +53,33 @@ def speed_bound(vs: np.ndarray, ratio: np.ndarray, density: np.ndarray) -> float
 class Job:
     """A case on a staggered grid, in single precision. Its arrays' axes go from the top down, and have x last.
 
+    A free surface is a row of vacuum with modified parameters below, which is the more accurate of Deepwave's methods.
+
     Args:
         order: That of the differences.
         points: The nodes in a unit of length, along each of the case's axes.
-        courant: The time step as a fraction of the stability limit.
         layer: The cells of the matched layer.
-        interval: The time between the terms of the gradient's sum.
-        surface: Deepwave's method for a free surface.
-        layer_frequency: The one for which the layer is made.
     """
 
-    def __init__(
-        self,
-        case: Case,
-        order: int,
-        points: list[float],
-        courant: float,
-        layer: int,
-        interval: float,
-        surface: str = "ivm",
-        layer_frequency: float = PEAK,
-    ) -> None:
+    def __init__(self, case: Case, order: int, points: list[float], layer: int) -> None:
         dim, spacing = len(case.size), 1 / np.array(points)
         self.case, self.vacuum = case, int(case.has_surface)
-        # The vertical velocity lies half a cell below a node. The surface is on the first solid row, or with "ivm"
-        # half a cell above it. Elsewhere the grid is shifted so that the source needs no interpolation.
+        # The vertical velocity lies half a cell below a node. The surface is on the first row of solid nodes.
+        # Along the other axes, the grid is shifted so that the source needs no interpolation.
         strides = spacing * np.append(np.ones(dim - 1), -1)
         corner = np.append(np.zeros(dim - 1), case.size[-1])
         first = corner + (case.source - corner) % strides
         if case.has_surface:
-            first[-1] = corner[-1] + strides[-1] * (surface == "pm") / 2
+            first[-1] = corner[-1] + strides[-1] / 2
         axes = [first[k] + strides[k] * np.arange(round(case.size[k] * points[k]) + 1) for k in range(dim)]
         axes[-1] -= strides[-1] / 2
         self.x = np.array(np.meshgrid(*axes[::-1], indexing="ij")[::-1])
         self.fields = [torch.tensor(each, dtype=torch.float32) for each in case.medium(self.x)]
 
         fastest = 1.0001 * speed_bound(*case.medium(self.x))
-        courant *= deepwave.discretisation.critical_courant_number(order, propagator="elastic")
+        courant = STEP_SAFETY * deepwave.discretisation.critical_courant_number(order, propagator="elastic")
         step = courant / fastest / np.linalg.norm(points)
-        every = max(round(interval / step), 1)
+        every = round(INTERVAL / step)
         steps = -int(-(case.duration + 0.5) / step // every) * every
         load, sampler = transforms(case.times, step, steps)
         self.sampler = torch.tensor(sampler.T, dtype=torch.float32)
@@ -107,8 +99,8 @@ class Job:
             "receivers": {self.vertical: torch.tensor(read.reshape(1, -1, dim))},
             "accuracy": order,
             "pml_width": [0 if case.has_surface else layer] + [layer] * (2 * dim - 1),
-            "pml_freq": layer_frequency,
-            "surface_method": surface,
+            "pml_freq": LAYER_FREQUENCY,
+            "surface_method": "pm" if case.has_surface else "ivm",
             "max_vel": fastest,
             "courant_number": courant * 1.0001,
             "model_gradient_sampling_interval": every,
@@ -143,4 +135,4 @@ class Job:
 torch.set_num_threads(1)
 torch.set_flush_denormal(True)
 if __name__ == "__main__":
-    report(lambda: Job(CASES[sys.argv[1]], **json.loads(sys.argv[3])), int(sys.argv[2]))
+    report(Job)

@@ -1,13 +1,11 @@
-"""One shot and its gradient with `ElasticWaves`: our_wave_job.py CASE REPEATS SETTINGS, the last in JSON, for `Job`."""
+"""One shot and its gradient with `ElasticWaves`: our_wave_job.py CASE SECONDS SETTINGS, the last in JSON, for `Job`."""
 
-import json
-import sys
 from typing import Any
 
 import numpy as np
 from dolfinx import fem, mesh
 from mpi4py import MPI
-from wave_cases import CASES, FIELDS, Case, report, ricker
+from wave_cases import FIELDS, Case, report, ricker
 
 import infdim_bayes as ib
 
@@ -74,4 +72,4 @@ class Job:
 
 
 if __name__ == "__main__":
-    report(lambda: Job(CASES[sys.argv[1]], **json.loads(sys.argv[3])), int(sys.argv[2]))
+    report(Job)

@@ -5,6 +5,7 @@ shortest wavelength: the least vs over 2.5 times the peak frequency. The last co
 """
 
 import json
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -80,17 +81,22 @@ def error(values: Any, reference: Any) -> float:
     return float(np.linalg.norm(np.subtract(values, reference)) / np.linalg.norm(reference))
 
 
-def report(make: Callable[[], Any], repeats: int) -> None:
-    """Print a line of JSON about the job that `make` sets up, with the least CPU seconds of so many calls.
+def report(job_type: Callable[..., Any]) -> None:
+    """Run the job that the command line gives, and print a line of JSON. Call this just after the imports.
 
-    Call this just after the imports. A job has `predict`, `gradient`, `results` and `description`.
+    The arguments are the case, the CPU seconds for which each task is repeated, and the job's settings in JSON. A job
+    has the tasks `predict` and `gradient`, of which the least time counts, and `results` and a `description`.
     """
-    imported, job = Clock.megabytes(), make()
-    found, seconds = job.results(), {}
+    imported, (case, patience, settings) = Clock.megabytes(), sys.argv[1:]
+    job = job_type(CASES[case], **json.loads(settings))
+    found = job.results() | job.description
     for task in (job.predict, job.gradient):
-        for _ in range(repeats):
+        seconds: list[float] = []
+        while sum(seconds) < float(patience):
             began = time.process_time()
             task()
-            seconds[task.__name__] = min(time.process_time() - began, seconds.get(task.__name__, np.inf))
-    memory = {"megabytes": Clock.megabytes(), "imported": imported}
-    print(json.dumps(found | seconds | memory | job.description, default=np.ndarray.tolist))
+            seconds.append(time.process_time() - began)
+        found[task.__name__] = min(seconds, default=None)
+    print(
+        json.dumps(found | {"megabytes": Clock.megabytes(), "imported": imported}, default=np.ndarray.tolist)
+    )
