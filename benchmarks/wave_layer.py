@@ -48,6 +48,7 @@ class Case:
         ratio: vp / vs.
         water: The depth of a sea.
         warp: Moves the vertices, whose coordinates are its rows.
+        duration: That of the record. By default the slowest waves cross the box.
     """
 
     extent: tuple[float, ...] = (24, 8)
@@ -61,6 +62,7 @@ class Case:
     quality: float | None = None
     wavelet: Callable = RICKER
     warp: Callable | None = None
+    duration: float | None = None
     options: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -72,7 +74,18 @@ class Case:
 
     @property
     def times(self) -> np.ndarray:
-        return np.arange(0, 8 + self.extent[0] / 0.9, 0.2)
+        return np.arange(0, self.duration or 8 + self.extent[0] / 0.9, 0.2)
+
+    @property
+    def is_wet(self) -> bool:
+        return self.water > 0 and self.source[-1] > -self.water
+
+    def places(self) -> np.ndarray:
+        """The source, and then the receivers that are in the same phase."""
+        line = self.source + np.linspace(0.25, 1, 6)[:, None] * np.subtract(self.last, self.source)
+        across = self.corners[0] + np.linspace(0.03, 0.97, 4)[:, None] * self.extent
+        places = np.vstack([self.source, line, across])
+        return places[(places[:, -1] > -self.water) == self.is_wet] if self.water else places
 
     def model(self, comm: MPI.Comm, margin: int = 0, **options: Any) -> ib.ElasticWaves:
         """The model, with so many more cells beyond each absorbing side. They continue the medium at that side."""
@@ -89,13 +102,7 @@ class Case:
             absorbing = mesh.locate_entities_boundary(
                 box, dim - 1, lambda x: np.isclose(x[: dim - 1, None], outer.T[:-1, :, None]).any(axis=(0, 1))
             )
-        fractions = np.linspace(0.25, 1, 6)[:, None]
-        across = corners[0] + (0.03 + 0.94 * np.linspace(0, 1, 4)[:, None]) * self.extent
-        places = np.vstack(
-            [self.source, self.source + fractions * np.subtract(self.last, self.source), across]
-        )
-        is_wet = self.source[-1] > -self.water and self.water > 0
-        places = places[(places[:, -1] > -self.water) == is_wet] if self.water else places
+        places, is_wet = self.places(), self.is_wet
         if self.warp:
             box.geometry.x[:, :dim], places = self.warp(box.geometry.x[:, :dim].T).T, self.warp(places.T).T
 
@@ -178,6 +185,8 @@ ECHOES = {
     "Q 20": replace(SURFACE, quality=20),
     "fine mesh": replace(SMALL, size=0.125, options={"degree": 4}),
     "displacement of a Gaussian": replace(SURFACE, wavelet=gaussian, options={"quantity": "displacement"}),
+    "plate": replace(SURFACE, free=2, extent=(16, 2), last=(15.5, 0)),
+    "soft layer, 1 : 5": replace(SMALL, vs=soft_layer(5, 4 / 3), size=4 / 9),
     "degree 2": replace(SMALL, size=0.125, options={"degree": 2}),
     "degree 3": replace(SMALL, size=0.3, options={"degree": 3}),
     "degree 8": replace(SURFACE, size=1.6, options={"degree": 8}),
@@ -200,6 +209,7 @@ LONG_RUNS = {
     "soft layer, 1 : 5": replace(
         SMALL, vs=soft_layer(5, 4 / 3), ratio=lambda x: np.where(x[-1] > -4 / 3, 3, 1.8)
     ),
+    "soft layer, 1 : 8": replace(SMALL, vs=soft_layer(8, 4 / 3)),
     "buried channel": replace(SMALL, vs=lambda x: np.where(abs(x[-1] + 2) < 2 / 3, 1, 2.0)),
     "rough, 15 %": replace(SMALL, vs=rough(0.15)),
     "rough, 30 %": replace(SMALL, vs=rough(0.3, 1), size=0.5),

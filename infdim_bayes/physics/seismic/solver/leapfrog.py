@@ -11,6 +11,7 @@ import scipy.linalg
 from scipy.sparse import csr_array
 
 from infdim_bayes.extend import Array
+from infdim_bayes.physics.seismic.solver.growth import Watch
 from infdim_bayes.physics.seismic.solver.kernels.fluxes import Visit, strain_entries
 from infdim_bayes.physics.seismic.solver.kernels.steps import ProbeArrays
 from infdim_bayes.physics.seismic.solver.scheme import Material, Matrices, Scheme, WaveOperator
@@ -124,6 +125,8 @@ def _on_state(probes: Probes | None, first: int, scale: float) -> ProbeArrays:
 class Wave:
     """A wave starts from rest. All ranks advance it together.
 
+    It raises `SolveError` if it grows after its loads have ended.
+
     Args:
         loads: Its forces, whose values must be contiguous.
         reads: Its receivers, whose values the steps fill in.
@@ -148,6 +151,7 @@ class Wave:
             each.reshape(-1, elements.solid.width) for each in (field.u, field.q, field.moves)
         )
         self._damped = slice(elements.solid.first_damped, elements.solid.first_in_layer)
+        self._watch = Watch(scheme, loads[1]) if loads and elements.layer else None
 
     @cached_property
     def _inverse_mass(self) -> np.ndarray:
@@ -155,6 +159,13 @@ class Wave:
         return self.phases[0].coefficients.inverse_mass[:, None].repeat(self._u.shape[1], axis=1)
 
     def _run(self, stop: int, visit: Visit, visited: int) -> None:
+        while self._watch and self.step < self._watch.due <= stop:
+            self._take_steps(self._watch.due, visit, visited)
+            self._watch.look(self.state)
+        if stop > self.step:
+            self._take_steps(stop, visit, visited)
+
+    def _take_steps(self, stop: int, visit: Visit, visited: int) -> None:
         elements, start = self.scheme.elements, 2 * self.step
         if elements.comm.size > 1:
             for middle in range(start + 1, 2 * stop, 2):

@@ -1,0 +1,74 @@
+"""The echoes of the perfectly matched layer, its stability, and the refusal of waves that grow in it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from exact_waves import Solid, seismograms, unbounded
+from mpi4py import MPI
+from wave_layer import ECHOES, LONG_RUNS, RICKER, SMALL, Case, echoes, energies
+
+import infdim_bayes as ib
+from infdim_bayes.physics.seismic.solver import absorption
+
+COARSE = {"degree": 4, "highest_frequency": 0.3}
+"""Stability does not ask for accuracy, and one degree needs one kernel."""
+
+
+def test_waves_that_graze_a_side_are_those_of_an_unbounded_solid():
+    case = replace(ECHOES["grazing"], size=0.5)
+    model, offsets = case.model(MPI.COMM_SELF, degree=4), case.places()[1:] - case.source
+    exact = seismograms(
+        lambda s: unbounded(Solid(1.8, 1, 2), offsets, np.array([0.5, 0.8]), s), RICKER, model.times, 2.0, 1
+    )
+    assert echoes(model()[0], exact)[0] < 0.006
+    assert model.discretization.elements.layer > 2
+
+
+@pytest.mark.parametrize("size", [0.5, pytest.param(0.2, marks=pytest.mark.thorough)])
+def test_two_cells_absorb_rayleigh_waves_however_fine_the_mesh(size):
+    case = replace(SMALL, size=size)
+    model, reference = case.model(MPI.COMM_SELF, degree=4), case.reference(MPI.COMM_SELF, 4)
+    assert model.discretization.elements.layer == 2
+    assert echoes(model()[0], reference)[1] < 0.005
+    assert echoes(case.model(MPI.COMM_SELF, degree=4, layer=0)()[0], reference)[0] > 0.03
+
+
+@pytest.mark.parametrize("name", ["open", "free surface", "soft layer, 1 : 5"])
+def test_the_energy_leaves_and_does_not_return(name):
+    assert energies(LONG_RUNS[name].model(MPI.COMM_SELF, **COARSE), 20_000)[-500:].max() < 1e-6
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["open", "free surface", "Scholte waves", "rough, 15 %"])
+def test_the_energy_stays_away_for_100_000_steps(name):
+    assert energies(LONG_RUNS[name].model(MPI.COMM_SELF, **COARSE), 100_000)[1000:].max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("name", "damping", "duration"),
+    [("open", "GRID_DAMPING", 400), ("plate", "GUIDE_SPONGE", 200)],
+    ids=["waves of the grid", "guided waves"],
+)
+def test_waves_that_grow_without_their_damping_are_refused(monkeypatch, name, damping, duration):
+    case = replace(LONG_RUNS[name], duration=duration)
+    assert np.isfinite(case.model(MPI.COMM_SELF, **COARSE)()).all()
+    monkeypatch.setattr(absorption, damping, 0.0)
+    with pytest.raises(ib.SolveError, match=r"waves grow in the absorbing layer.*layer=0"):
+        case.model(MPI.COMM_SELF, **COARSE)()
+
+
+@pytest.mark.split
+@pytest.mark.parametrize(
+    "case",
+    [Case((14, 2 / 3), source=(0.5, -0.3), last=(13.5, -0.3)), LONG_RUNS["soft layer, 1 : 8"]],
+    ids=["grazing", "guide"],
+)
+def test_the_layer_does_not_depend_on_the_ranks(comm, case):
+    shared, alone = (replace(case, duration=5).model(each, **COARSE) for each in (comm, MPI.COMM_SELF))
+    assert shared.discretization.elements.layer == alone.discretization.elements.layer
+    for first, second in zip(
+        *(each.discretization.elements.profiles for each in (shared, alone)), strict=True
+    ):
+        np.testing.assert_allclose(first, second, rtol=1e-10)
+    assert echoes(shared()[0], alone()[0])[0] < 1e-4
