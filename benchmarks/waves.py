@@ -12,19 +12,15 @@ import numpy as np
 from clock import Clock, best_time, print_table
 from dolfinx import fem, mesh
 from elasticity import matrices
-from infdim_bayes.physics.seismic.leapfrog import Sweep, at_rest
 from mpi4py import MPI
 
 import infdim_bayes as ib
-from infdim_bayes.runtime.compilation import kernel
-from infdim_bayes.runtime.simd import LANES, as_vectors, local_vectors
+from infdim_bayes.physics.seismic.solver.leapfrog import Wave
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
 parser.add_argument("studies", nargs="+", choices=["kernel", "inversion", "large"])
 args, world = parser.parse_args(), MPI.COMM_WORLD
-ROCK, WAVELET = ib.Medium(vp=1.8, vs=1.0, density=1.0), ib.ricker(0.38)
-CHAINS = 10
-"""This many independent sums keep two multiply-add units busy, if their latency is at most 5 cycles."""
+ROCK, WAVELET = ib.Medium(vp=1.8, vs=1.0, density=1.0), ib.ricker(0.24)
 
 
 def box(dim: int, length: float, cells: int, comm: MPI.Comm = world) -> mesh.Mesh:
@@ -36,13 +32,15 @@ def box(dim: int, length: float, cells: int, comm: MPI.Comm = world) -> mesh.Mes
 def survey(
     domain: mesh.Mesh, length: int, sources: int, duration: float, medium: ib.Medium = ROCK, **options: Any
 ) -> Any:
-    """Return a model with sources and 36 receivers scattered over the top. The shortest wavelength is just over 1."""
+    """Return a model with sources and 36 receivers scattered over the top. Cells of length 1 need degree 4."""
     dim = domain.topology.dim
     places = length * np.insert(
         np.random.default_rng(0).uniform(0.1, 0.9, (36 + sources, dim - 1)), dim - 1, 1, axis=1
     )
     forces = [ib.PointForce(each, np.eye(dim)[-1], WAVELET) for each in places[36:]]
-    return ib.ElasticWaves(domain, medium, forces, places[:36], np.arange(0.25, duration, 0.25), **options)
+    return ib.ElasticWaves(
+        domain, medium, forces, places[:36], np.arange(0.25, duration, 0.25), degree=4, **options
+    )
 
 
 def gradient_times(model: Any, space: fem.FunctionSpace, repeats: int) -> list[float]:
@@ -57,34 +55,22 @@ def gradient_times(model: Any, space: fem.FunctionSpace, repeats: int) -> list[f
     return [best_time(task, repeats) for task in (model, gradient)]
 
 
-@kernel
-def spin(numbers: np.ndarray, rounds: int) -> None:
-    """Do one fused multiply-add on each of `CHAINS` vectors in each round, with no memory traffic."""
-    stored, sums = as_vectors(numbers, (CHAINS,)), local_vectors(CHAINS)
-    for k in range(CHAINS):
-        sums[k] = stored[k]
-    for _ in range(rounds):
-        for k in range(CHAINS):
-            sums[k] = sums[k] * 0.5 + 1.0
-    for k in range(CHAINS):
-        stored[k] = sums[k]
-
-
-def peak_rate() -> float:
-    """Return the most floating-point operations that one core does in a second."""
-    numbers, rounds = np.ones(CHAINS * LANES), 10**8
-    return 2 * len(numbers) * rounds / best_time(lambda: spin(numbers, rounds), 3)
+def step_time(model: Any) -> float:
+    """Return the seconds of one step, from a random displacement."""
+    own, steps = model.discretization, 100
+    wave = Wave(own.scheme(own.reference))
+    wave.state[: own.elements.size] = np.random.default_rng(0).standard_normal(own.elements.size)
+    return best_time(lambda: wave.advance(wave.step + steps)) / steps
 
 
 def step_study(dim: int, cells: int) -> dict[str, str]:
-    """Time a step beside PETSc's product, and a gradient beside a forward sweep."""
-    model = survey(box(dim, cells, cells), cells, 2, 40 if dim == 2 else 16)
-    elements, steps = model.elements, 100
-    states = at_rest(elements)
-    states[0, 0] = np.random.default_rng(0).standard_normal(states.shape[2:])
-    sweep = Sweep(elements, model.operator(model.reference).coefficients(model.time_step), {})
-    step = best_time(lambda: sweep.run(states, range(steps))) / steps
-    stiffness = matrices(elements.space, ROCK.vp, ROCK.vs, ROCK.density)[0]
+    """Time a step with free sides beside PETSc's product, and a gradient with the layer beside a forward sweep."""
+    arguments = (domain := box(dim, cells, cells)), cells, 2, 24
+    model, closed = survey(*arguments), survey(*arguments, absorbing="none")
+    step, in_double = step_time(closed), step_time(survey(*arguments, absorbing="none", precision="double"))
+    points, all_points = (each.discretization.elements.solid.nodes.size for each in (closed, model))
+    space = fem.functionspace(domain, ("Lagrange", 4, (dim,)))
+    stiffness = matrices(space, ROCK.vp, ROCK.vs, ROCK.density)[0]
     pruned = stiffness.copy()
     pruned.chop(1e-13)
     starts, columns, values = pruned.getValuesCSR()
@@ -98,21 +84,16 @@ def step_study(dim: int, cells: int) -> dict[str, str]:
         best_time(lambda each=each: each.mult(x, y))
         for each in (stiffness, stiffness.convert("baij", type(stiffness)()), pruned)
     ]
-    peak = peak_rate()
-    # At each point: derivatives there and back, the two maps, the stress and the scatter. At each node, the move.
-    operations = 4 * dim**2 * 4.4 - 2 * dim**2 - dim + dim**2 * (2 * dim - 1) * 2 + dim * (dim + 4) + dim**2
-    rate = (operations * elements.nodes.size + 2 * model.unknowns) / step
     forward, gradient = gradient_times(
         model, fem.functionspace(box(dim, cells, cells // 2), ("Lagrange", 1)), 2
     )
     return {
         "unknowns": f"{model.unknowns:,}",
-        "a step for each source, ms": f"{1e3 * step:.3f}",
-        "times faster than PETSc's product": f"{products[0] / step:.1f}",
-        "than its best: in blocks, or with the zeros removed": f"{min(products) / step:.1f}",
-        "million unknowns a second": f"{model.unknowns / step / 1e6:.0f}",
-        "GFLOP/s": f"{rate / 1e9:.0f}",
-        "share of the measured peak": f"{rate / peak:.0%} of {peak / 1e9:.0f}",
+        "million unknowns a second, in a step": f"{model.unknowns / step / 1e6:.0f}",
+        "the same in double precision": f"{model.unknowns / in_double / 1e6:.0f}",
+        "that, in times faster than PETSc's product": f"{products[0] / in_double:.0f}",
+        "than its best: in blocks, or with the zeros removed": f"{min(products) / in_double:.0f}",
+        "a cell of the layer, in plain cells": f"{(step_time(model) / step - 1) / (all_points / points - 1):.1f}",
         "a gradient, in forward sweeps": f"{gradient / forward:.1f}",
     }
 
@@ -124,14 +105,14 @@ def inversion() -> dict[str, str]:
         return 1 + 0.15 * np.exp(-((x[0] - 3) ** 2 + (x[1] - 3) ** 2 + (x[2] - 4.5) ** 2))
 
     began, comm = time.perf_counter(), ib.groups(world.size)
-    clean = survey(box(3, 6, 9, comm), 6, 8, 12, ib.Medium(vp=lambda x: 1.8 * vs(x), vs=vs, density=1))()
+    clean = survey(box(3, 6, 9, comm), 6, 8, 16, ib.Medium(vp=lambda x: 1.8 * vs(x), vs=vs, density=1))()
     std = 0.03 * clean.std(axis=(2, 3), keepdims=True)
     space = fem.functionspace(box(3, 6, 10, comm), ("Lagrange", 1))
     traces = clean + std * np.random.default_rng(1).standard_normal(clean.shape)
-    model = survey(box(3, 6, 6, comm), 6, 8, 12)
+    model = survey(box(3, 6, 6, comm), 6, 8, 16)
     prior = ib.JointPrior(ROCK.prior(space, length=3, std=0.08))
     result = None
-    for band in (model.band(0.3), model.band(0.7)):
+    for band in (model.band(0.25), model.band(0.55)):
         posterior = ib.Posterior(prior, band, band.noise(traces, std=np.maximum(std, np.median(std))))
         result = ib.find_map(posterior, start=result, stop_after=15)
     result = ib.laplace(posterior, start=result, stop_after=0, budget=32)
@@ -151,7 +132,7 @@ def large() -> dict[str, str]:
     """Time one gradient with ten million unknowns, and measure its memory."""
     began = time.perf_counter()
     model = survey(box(3, 38, 38), 38, 1, 30)
-    setup, elements = time.perf_counter() - began, model.elements
+    setup = time.perf_counter() - began
     forward, gradient = gradient_times(model, fem.functionspace(box(3, 38, 19), ("Lagrange", 1)), 1)
     nanoseconds = 1e9 * gradient * world.size / model.unknowns / model.steps
     megabytes = world.allreduce(Clock.megabytes())
@@ -161,7 +142,7 @@ def large() -> dict[str, str]:
         "core-nanoseconds for each unknown and step of a gradient": f"{nanoseconds:.1f}",
         "peak memory of all ranks, MB": f"{megabytes:.0f}",
         "bytes for each unknown": f"{2**20 * megabytes / model.unknowns:.0f}",
-        "unknowns in a rank's halo": f"{3 * elements.largest(len(elements.halo)):,.0f}",
+        "unknowns in a rank's halo": f"{3 * len(model.discretization.elements.nodes.shared):,}",
     }
 
 

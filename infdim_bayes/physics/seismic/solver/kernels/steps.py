@@ -21,6 +21,7 @@ import numpy as np
 from infdim_bayes.physics.seismic.solver.kernels.cells import make_differentiate, make_integrate, padded_width
 from infdim_bayes.physics.seismic.solver.kernels.fluxes import (
     Filters,
+    Upcoming,
     Visit,
     make_elastic_fluxes,
     make_solid_fluxes,
@@ -28,7 +29,7 @@ from infdim_bayes.physics.seismic.solver.kernels.fluxes import (
     respond,
 )
 from infdim_bayes.runtime.compilation import kernel, subroutine
-from infdim_bayes.runtime.simd import FLUSH_TO_ZERO, local_like, swap_control_word
+from infdim_bayes.runtime.simd import FLUSH_TO_ZERO, in_lanes, local_like, swap_control_word
 
 MIN_BATCH = 256
 """Nodes are moved once this many are ready. A move after every group was 15 % slower at degree 2 in 2D."""
@@ -173,11 +174,9 @@ def _make_moves(components: int) -> tuple[Any, Any]:
         u: np.ndarray, given: np.ndarray, gains: np.ndarray, decays: np.ndarray, memory: np.ndarray
     ) -> None:
         """Set u to the given field plus the filters' response to it."""
+        results, values, memories = in_lanes(u, width), in_lanes(given, width), in_lanes(memory, width)
         for node in range(len(gains)):
-            gain, decay = gains[node], decays[node]
-            for i in range(width):
-                value = given[width * node + i]
-                u[width * node + i] = value + respond(value, gain, decay, memory, width * node + i)
+            results[node] = values[node] + respond(values[node], gains[node], decays[node], memories, node)
 
     @subroutine(**_FUSED)
     def move_damped(
@@ -225,14 +224,12 @@ def _make_solid_forces(dim: int, matrix: np.ndarray) -> Any:
         moved = 0
         for g in range(len(nodes)):
             differentiate(u, nodes[g], work)
-            end = ends[g + 1]
+            end, upcoming = ends[g + 1], Upcoming(u, q, nodes[min(g + 1, len(nodes) - 1)])
             if is_visit or len(filters.relaxation_decays) or filters.slots[g] < filters.slots[g + 1]:
                 memories = field.stretch_memory, field.relaxation_memory
-                solid_fluxes(work, geometry[g], moduli[g], g, filters, *memories, visit, is_visit)
+                solid_fluxes(work, geometry[g], moduli[g], upcoming, g, filters, *memories, visit, is_visit)
             else:
-                elastic_fluxes(
-                    work, geometry[g], is_aligned[g], moduli[g], u[width * end :], q[width * end :]
-                )
+                elastic_fluxes(work, geometry[g], is_aligned[g], moduli[g], upcoming)
             integrate(q, nodes[g], work)
             if end - moved >= MIN_BATCH or g == len(nodes) - 1:
                 add_move(u[width * moved :], w[moved:end], q[width * moved :])
