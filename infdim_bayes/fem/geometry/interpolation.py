@@ -11,7 +11,7 @@ from infdim_bayes.errors import InputError
 from infdim_bayes.fem.geometry.cell_maps import Cells, Indices
 from infdim_bayes.fem.geometry.locate import Places
 from infdim_bayes.fem.geometry.ownership import send_rows
-from infdim_bayes.linalg.sparse import home_comm
+from infdim_bayes.linalg.sparse import csr_of, home_comm, mat_from_csr
 from infdim_bayes.runtime.checks import Array
 from infdim_bayes.runtime.collectives import collective_errors, global_numbers
 
@@ -67,7 +67,11 @@ def evaluation_matrix(
     mat.setType("aij")
     mat.setPreallocationCOO(*(np.concatenate(each).astype(PETSc.IntType) for each in (rows, columns)))
     mat.setValuesCOO(np.concatenate(values))
-    return mat
+    del rows, columns, values
+    # PETSc keeps the maps from the coordinates with the matrix, and they are larger than it is.
+    entries, sizes = csr_of(mat), mat.getSizes()
+    mat.destroy()
+    return mat_from_csr(entries, sizes, home_comm(comm))
 
 
 def leaves(space: FunctionSpace) -> Iterator[FunctionSpace]:
