@@ -78,6 +78,7 @@ nav:
       - scattering.md
       - microwave-imaging.md
       - seismic.md
+      - seismic-records.md
       - impedance-tomography.md
       - input-rules.md
       - demos.md
