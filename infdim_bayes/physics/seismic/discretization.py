@@ -41,6 +41,11 @@ LANCZOS_STEPS = 40, 20
 
 On a few hundred cells of degree 4, 10 steps fell short by up to 0.4 %, and 40 by under 1e-8.
 """
+LANCZOS_GROWTH = 3
+"""Each tenfold of the unknowns beyond 100,000 takes so many more, since a small fast spot has less of the start.
+
+Among a million unknowns, 20 steps fell short of such a spot's frequency by up to 1.4 %, and 30 by 0.12 %.
+"""
 STEPS_IN_AN_OCTAVE = 12
 """A faster medium takes a shorter step from a ladder with so many rungs to each halving."""
 MAX_SHORTENING = 16
@@ -333,6 +338,7 @@ class Discretization:
 
     def _longest_step(self, operator: WaveOperator, steps: int) -> float:
         """Return the longest stable step of the leapfrog method, which is 2 over the highest angular frequency."""
+        steps += int(LANCZOS_GROWTH * max(np.log10(self.unknowns / 1e5), 0))
         return STEP_SAFETY * 2 / highest_frequency(operator, self._rough_field, steps)
 
     def scheme(self, parts: Sequence[Array], surroundings: Surroundings | None = None) -> Scheme:
