@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 from dolfinx import fem, mesh
+from helpers import whole
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from mpi4py import MPI
 
 import infdim_bayes as ib
 from infdim_bayes.extend import Block, Key
@@ -224,3 +226,16 @@ def test_the_variances_are_the_dense_ones(comm, monkeypatch):
     found = whole_columns(prior.space.unwrap(result.untransformed().variance(), "variance"))[:, 0]
     assert np.median(exact / covariance.diagonal()) < 0.5
     assert np.abs(found / exact - 1).max() < 0.02
+
+
+@pytest.mark.thorough
+def test_ranks_that_share_a_mesh_find_the_serial_variances(comm, monkeypatch):
+    if comm.size == 1:
+        pytest.skip("it needs several ranks")
+    monkeypatch.setattr(hessian_spectrum, "MAX_DATA", 10)
+    shared, serial = (
+        ib.laplace(marine(each, cells=(5, 3)), stop_after=0, progress=False).untransformed().variance()
+        for each in (comm, MPI.COMM_SELF)
+    )
+    for name in ("vs", "vp_over_vs", "density"):
+        assert np.abs(whole(shared[name]) / whole(serial[name]) - 1).max() < 0.002

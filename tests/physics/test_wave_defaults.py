@@ -18,7 +18,10 @@ def test_the_degree_is_the_lowest_that_the_check_accepts_and_gives_one_percent(c
     assert model.degree == 5
     with pytest.raises(ib.InputError, match=r"degree 4 \(without degree=, one is chosen"):
         land(domain, sources=force, degree=4)
-    assert 1e-5 < error(model(), land(ground(MPI.COMM_SELF, (18, 12)), sources=force, layer=12)()) < 0.01
+    fine = ground(MPI.COMM_SELF, (18, 12))
+    exact = land(fine, sources=force, layer=12)()
+    assert 1e-5 < error(model(), exact) < 0.01
+    assert error(land(fine, sources=force)(), exact) < 0.005  # small cells must not make the layer too thin
 
 
 def test_the_cells_that_a_refusal_asks_for_are_accepted():
