@@ -129,7 +129,9 @@ class Case:
         )
 
     def reference(self, comm: MPI.Comm, degree: int) -> np.ndarray:
-        """The traces without echoes."""
+        """The traces without echoes. In 3D, a smaller mesh with a deep layer stands for the large one."""
+        if len(self.extent) == 3:
+            return self.model(comm, 3, degree=degree, layer=6)()[0]
         x = np.linspace(*self.corners, 50).T
         fastest = np.max(
             np.multiply(*(each(x) if callable(each) else each for each in (self.vs, self.ratio)))
@@ -170,7 +172,7 @@ def energies(model: ib.ElasticWaves, steps: int) -> np.ndarray:
 SURFACE = Case(free=1, source=(2.1, -0.2), last=(23, 0))
 SEA = Case(free=1, water=2, vs=1.4, source=(2.1, -0.4), last=(23, -0.5))
 SMALL = replace(SURFACE, extent=(6, 4), source=(1.1, -0.2), last=(5.8, 0))
-CUBE = Case((8, 4, 4), 2 / 3, (1.1, 1.1, -0.2), (7.5, 1, 0), free=1)
+CUBE = Case((8, 4, 3), 0.5, (1.1, 1.1, -0.2), (7.5, 1, 0), free=1, options={"degree": 4})
 ECHOES = {
     "open": Case(),
     "grazing": Case(source=(2.1, -0.5), last=(23, -0.5)),
@@ -186,10 +188,13 @@ ECHOES = {
     "fine mesh": replace(SMALL, size=0.125, options={"degree": 4}),
     "displacement of a Gaussian": replace(SURFACE, wavelet=gaussian, options={"quantity": "displacement"}),
     "plate": replace(SURFACE, free=2, extent=(16, 2), last=(15.5, 0)),
-    "soft layer, 1 : 5": replace(SMALL, vs=soft_layer(5, 4 / 3), size=4 / 9),
+    "soft layer, 1 : 5": replace(SMALL, vs=soft_layer(5, 4 / 3), size=4 / 9, options={"degree": 4}),
+    "graded cells": replace(SMALL, size=0.5, warp=lambda x: x - 0.6 * np.clip(x, -1, 1)),
+    "sheared cells": replace(SMALL, size=0.4, free=0, warp=lambda x: x + np.outer([0.4, 0], x[1])),
+    "sides that lean by 6 degrees": replace(SMALL, size=0.5, warp=lambda x: x + np.outer([0.1, 0], x[1])),
     "degree 2": replace(SMALL, size=0.125, options={"degree": 2}),
     "degree 3": replace(SMALL, size=0.3, options={"degree": 3}),
-    "degree 8": replace(SURFACE, size=1.6, options={"degree": 8}),
+    "degree 7": replace(SURFACE, size=4 / 3, options={"degree": 7}),
     "3D": CUBE,
 }
 
@@ -222,7 +227,7 @@ LONG_RUNS = {
     "graded cells": replace(SMALL, warp=lambda x: np.array([x[0], x[1] * (0.2 - x[1] / 5)])),
     "disc": replace(SMALL, free=0, warp=disc, source=(2.1, -1.2), last=(5, -1)),
     "fine mesh": replace(SMALL, extent=(1, 0.6), size=0.1, source=(0.3, -0.1), last=(0.9, 0)),
-    "3D": replace(CUBE, extent=(2, 2, 4 / 3), last=(1.9, 1, 0), options={"degree": 4}, size=0.5),
+    "3D": replace(CUBE, extent=(2, 2, 4 / 3), last=(1.9, 1, 0)),
 }
 
 if __name__ == "__main__":

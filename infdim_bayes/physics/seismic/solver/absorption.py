@@ -35,12 +35,14 @@ STRETCH = 1.9, 0.12
 
 The speed lies between the slowest and the fastest along the side. A search over seven cases gave this shape.
 """
-SHIFT = 0.25
+SHIFT = 0.15
 """The shift alpha of the stretches is this times the waves' central angular frequency."""
 GRID_DAMPING = 0.12
 """The factor b is this times x^1.5."""
-GUIDE_SPONGE = 0.2
-"""The sponge on a side that cuts a guide has the rate of the stretch times this and x^2."""
+GUIDE_SPONGE = 0.15
+"""The sponge on a side that cuts a guide has the rate of the stretch times this and x^4."""
+PLATE_NODES, SOFT_LAYER_NODES = 48, 24
+"""By default the layer is this deep if it cuts a guide, whose waves are long near their cut-off frequencies."""
 GUIDE_CONTRAST = 4.0, 1.8
 """A side cuts a guide if vs varies by over the first factor along it, and by over the second between neighbours."""
 SPONGE_STRENGTH = 4.0
@@ -100,17 +102,26 @@ def thicknesses(points: Quadrature, absorption: Absorption, speeds: CellSpeeds) 
     return THICKNESS * max(points.degree - 1.3, 0.1) * speeds.slowest / absorption.highest
 
 
-def layer_cells(points: Quadrature, absorption: Absorption, allowed: Array, absorbs: np.ndarray) -> int:
-    """Return the depth of the layer in cells, which may be as thick as `allowed`. The call is collective."""
+def guided_depths(points: Quadrature, speeds: CellSpeeds, is_water: np.ndarray, sides: list[Side]) -> Indices:
+    """Return the depth in nodes that each side needs for the guide that it cuts, or 0. The call is collective."""
+    # If no side faces in some direction, the waves are shut in across it.
+    if sides and np.linalg.eigvalsh(np.sum([side.facing for side in sides], axis=0))[0] < 0.1:
+        return np.full(len(sides), PLATE_NODES)
+    is_soft = [_has_soft_layer(points, speeds, side.cells[~is_water[side.cells]]) for side in sides]
+    return SOFT_LAYER_NODES * np.array(is_soft, int)
+
+
+def layer_cells(points: Quadrature, absorption: Absorption, sides: list[Side], guided: Indices) -> int:
+    """Return the depth of the layer in cells, given the `guided_depths`. The call is collective."""
     if absorption.layer is not None:
         return absorption.layer
-    least, most = (max(-(-each // points.degree), 2) for each in LAYER_NODES)
-    cells = np.flatnonzero(absorbs.any(axis=1))
-    x = points.coordinates(cells)
-    on = [x[absorbs[cells, k]][:, face.points].mean(axis=1) for k, face in enumerate(points.faces)]
-    if not len(walls := _gathered(points, np.concatenate(on))):
+    least, most = (max(-(-max([each, *guided]) // points.degree), 2) for each in LAYER_NODES)
+    if not sides:
         return least
-    thickness = max(np.median(_gathered(points, points.sizes[cells])), -points.largest(-allowed[cells]))
+    on = [
+        points.coordinates(cells)[:, face.points].mean(axis=1) for side in sides for cells, face in side.faces
+    ]
+    walls, thickness = _gathered(points, np.concatenate(on)), min(side.thickness for side in sides)
     sources, receivers = absorption.paths
     # An echo turns near the middle of its path, and beyond the wall.
     beyond = np.linalg.norm(receivers - sources, axis=1) / (2 * GRAZING)
@@ -123,8 +134,8 @@ def profiles(
     points: Quadrature,
     absorption: Absorption,
     speeds: CellSpeeds,
-    is_water: np.ndarray,
     sides: list[Side],
+    guided: Indices,
     count: int,
 ) -> Profiles:
     """Return those of a layer that is `count` cells deep. The call is collective."""
@@ -136,15 +147,10 @@ def profiles(
     stretch = np.outer(
         slowest**0.6 * fastest**0.4 / (count * thickness), scale * np.sqrt(x) / (1 + margin - x) ** 2
     )
-    # If no side faces in some direction, the waves are shut in across it.
-    is_plate = bool(sides) and np.linalg.eigvalsh(sum(side.facing for side in sides))[0] < 0.1
-    is_guide = [
-        is_plate or _has_soft_layer(points, speeds, side.cells[~is_water[side.cells]]) for side in sides
-    ]
     grid_rate = np.pi * points.degree * min(slowest / thickness, default=1.0)
     return Profiles(
         stretch,
-        stretch * np.outer(is_guide, GUIDE_SPONGE * x**2),
+        stretch * np.outer(guided > 0, GUIDE_SPONGE * x**4),
         SHIFT
         * min(2 * np.pi * absorption.frequency, grid_rate / 5),  # a coarse mesh serves only a lower band
         GRID_DAMPING * x**1.5,

@@ -47,17 +47,22 @@ class LayerCells(NamedTuple):
 
 
 class Side(NamedTuple):
-    """This is one side's layer.
+    """This is one side of the absorbing boundary.
 
     Attributes:
-        thickness: That of its cells.
-        cells: This rank's cells of the mesh that lie along it.
+        faces: For each face of the reference cell, this rank's cells in which it lies on the side.
+        thickness: That of the layer's cells beyond it.
         facing: The mean over its faces of the normal's outer product with itself.
     """
 
+    faces: list[tuple[Indices, Face]]
     thickness: float
-    cells: Indices
     facing: Array
+
+    @property
+    def cells(self) -> Indices:
+        """This rank's cells of the mesh that lie along it."""
+        return np.concatenate([cells for cells, _ in self.faces])
 
 
 def depths(codes: Indices, side: Indices | int) -> Indices:
@@ -65,10 +70,10 @@ def depths(codes: Indices, side: Indices | int) -> Indices:
     return (codes >> (DEPTH_BITS * side)) & (2**DEPTH_BITS - 1)
 
 
-def extrude(
-    points: Quadrature, geometry: Geometry, nodes: Indices, absorbs: np.ndarray, count: int, allowed: Array
-) -> tuple[LayerCells, list[Side]]:
-    """Return this rank's part of a layer that is `count` cells deep, and its sides. The call is collective.
+def find_sides(
+    points: Quadrature, geometry: Geometry, nodes: Indices, absorbs: np.ndarray, allowed: Array
+) -> list[Side]:
+    """Return the sides of the absorbing boundary. The call is collective.
 
     Args:
         nodes: The node of each point of the mesh.
@@ -76,6 +81,22 @@ def extrude(
         allowed: The thickness that the waves allow beyond each cell. A side's cells take the least of these, unless
             the mesh's own are typically thicker.
     """
+    labels, total = _sides_of_faces(points, geometry, nodes, absorbs)
+    sides = []
+    for side in range(total):
+        faces = [(np.flatnonzero(labels[:, k] == side), face) for k, face in enumerate(points.faces)]
+        across = np.concatenate([geometry.inverses_on(*each)[:, 0, each[1].axis] for each in faces])
+        across = np.concatenate(points.comm.allgather(across))
+        extents = 1 / np.linalg.norm(across, axis=1)
+        thickness = max(float(np.median(extents)), -points.largest(-allowed[(labels == side).any(axis=1)]))
+        sides.append(Side(faces, thickness, (across.T * extents**2) @ across / len(across)))
+    return sides
+
+
+def extrude(
+    points: Quadrature, geometry: Geometry, nodes: Indices, sides: list[Side], count: int
+) -> LayerCells:
+    """Return this rank's part of a layer that is `count` cells deep beyond these sides. The call is collective."""
     shape, dim = nodes.shape, points.dim
     own = LayerCells(
         geometry,
@@ -83,20 +104,9 @@ def extrude(
         np.broadcast_to(np.int64(0), shape),
         np.full((len(nodes), dim), -1),
     )
-    labels, total = _sides_of_faces(points, geometry, nodes, absorbs)
     blocks: list[LayerCells] = []
-    sides: list[Side] = []
-    for side in range(total):
-        chosen: list[tuple[Indices, Face]] = [
-            (np.flatnonzero(labels[:, k] == side), face) for k, face in enumerate(points.faces)
-        ]
+    for side, (chosen, thickness, _) in enumerate(sides):
         normals = _normals(points, geometry, nodes, chosen)
-        across = np.concatenate([geometry.inverses_on(*each)[:, 0, each[1].axis] for each in chosen])
-        across = np.concatenate(points.comm.allgather(across))
-        extents = 1 / np.linalg.norm(across, axis=1)
-        along = np.concatenate([cells for cells, _ in chosen])
-        thickness = max(float(np.median(extents)), -points.largest(-allowed[along]))
-        sides.append(Side(thickness, along, (across.T * extents**2) @ across / len(across)))
         bases = [(own, *each) for each in chosen]
         bases += [
             (block, _flanks(block, face, nodes, normals), face) for block in blocks for face in points.faces
@@ -114,7 +124,7 @@ def extrude(
             for block, cells, face in bases
             if len(cells)
         ]
-    return _joined(blocks or [own.take(np.zeros(0, int))]), sides
+    return _joined(blocks or [own.take(np.zeros(0, int))])
 
 
 def _base_nodes(block: LayerCells, cells: Indices, face: Face, nodes: Indices) -> Indices:

@@ -23,13 +23,21 @@ from infdim_bayes.physics.seismic.solver.absorption import (
     Absorption,
     CellSpeeds,
     dashpots,
+    guided_depths,
     layer_cells,
     profiles,
     thicknesses,
 )
 from infdim_bayes.physics.seismic.solver.kernels.cells import padded_width
 from infdim_bayes.physics.seismic.solver.kernels.steps import CellArrays, leapfrog_kernel
-from infdim_bayes.physics.seismic.solver.layer import DEPTH_BITS, LayerCells, depths, extrude, joined_geometry
+from infdim_bayes.physics.seismic.solver.layer import (
+    DEPTH_BITS,
+    LayerCells,
+    depths,
+    extrude,
+    find_sides,
+    joined_geometry,
+)
 from infdim_bayes.physics.seismic.solver.nodes import Nodes
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 from infdim_bayes.runtime.collectives import own_share, require_communicators
@@ -195,11 +203,13 @@ class SpectralElements:
         geometry, in_mesh = points.geometry(), points.nodes_in(points.space)
         absorbs, is_free = points.boundary(geometry, absorption.boundary)
         allowed = thicknesses(points, absorption, speeds)
-        self.layer = layer_cells(points, absorption, allowed, absorbs)
+        sides = find_sides(points, geometry, in_mesh, absorbs & (absorption.layer != 0), allowed)
+        guided = guided_depths(points, speeds, is_water, sides)
+        self.layer = layer_cells(points, absorption, sides, guided)
         if self.layer * points.degree >= 2**DEPTH_BITS:
             raise InputError(f"the layer may be {(2**DEPTH_BITS - 1) // points.degree} cells deep at most")
-        layer, sides = extrude(points, geometry, in_mesh, absorbs & (self.layer > 0), self.layer, allowed)
-        self.profiles = profiles(points, absorption, speeds, is_water, sides, self.layer)
+        layer = extrude(points, geometry, in_mesh, sides, self.layer)
+        self.profiles = profiles(points, absorption, speeds, sides, guided, self.layer)
         self.nodes = nodes = Nodes(points, in_mesh, layer)
         self.phases = self.solid, self.water = [
             PhaseElements(components, nodes, geometry, np.flatnonzero(is_water == (components == 1)), layer)
