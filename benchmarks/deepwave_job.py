@@ -1,5 +1,6 @@
 """One shot and its gradient with Deepwave: deepwave_job.py CASE SECONDS SETTINGS, the last in JSON, for `Job`."""
 
+import warnings
 from functools import reduce
 from typing import Any
 
@@ -132,6 +133,7 @@ class Job:
         return {"traces": self.predict(), "slopes": slopes.reshape(3, -1).sum(axis=1)}
 
 
+warnings.filterwarnings("ignore", ".*zero-width PML face")  # a free surface has its vacuum there
 torch.set_num_threads(1)
 torch.set_flush_denormal(True)
 if __name__ == "__main__":
