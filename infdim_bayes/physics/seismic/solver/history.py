@@ -12,11 +12,15 @@ from infdim_bayes.core.models.revolve import Trajectory
 from infdim_bayes.physics.seismic.solver.leapfrog import Snapshot, Wave
 from infdim_bayes.physics.seismic.solver.scheme import Matrices, Scheme
 from infdim_bayes.runtime.compilation import kernel
-from infdim_bayes.runtime.simd import lanes_of
+from infdim_bayes.runtime.simd import aligned_zeros
 
 MIN_CHECKPOINTS = 4
 """A plan has room for at least so many checkpoints if it needs any."""
-_LANES = lanes_of(np.float32)
+BLOCK = 256
+"""In single precision, so many values in a row are taped as 16-bit multiples of one unit.
+
+That leaves an error of 2e-5 of the largest among them, which is less than that of a sum at a stride.
+"""
 
 
 class TapePlan(NamedTuple):
@@ -25,34 +29,24 @@ class TapePlan(NamedTuple):
     Attributes:
         length: The number of snapshots that the tape holds.
         slots: The number of checkpoints from which it is filled again.
-        is_packed: Whether the strains take 16 bits, which leaves an error of 2e-5 of the largest in each cell.
     """
 
     length: int
     slots: int
-    is_packed: bool = False
 
 
 class Footprint(NamedTuple):
-    """These are the largest sizes on any rank, in bytes, of a wave's state and of its snapshot, plain and packed."""
+    """These are the largest sizes on any rank, in bytes, of a wave's state and of a snapshot on a tape."""
 
     state: float
-    plain: float
-    packed: float
+    snapshot: float
 
     @staticmethod
     def of(scheme: Scheme, has_mass: bool) -> "Footprint":
-        """Measure them. Double precision is never packed. The call is collective."""
-        strains, *others = map(math.prod, Snapshot.shapes(scheme, has_mass))
-        size = np.dtype(scheme.dtype).itemsize
-        counts = scheme.size, strains + sum(others), strains / (2 if size == 4 else 1) + sum(others)
-        return Footprint(*(scheme.elements.points.largest(size * each) for each in counts))
-
-    def whole(self, memory: float, snapshots: int) -> TapePlan | None:
-        """Return the plan of a tape with all snapshots, if one fits."""
-        if snapshots * self.packed > memory:
-            return None
-        return TapePlan(snapshots, 2, snapshots * self.plain > memory)
+        """Measure them. The call is collective."""
+        size, values = np.dtype(scheme.dtype).itemsize, sum(map(math.prod, Snapshot.shapes(scheme, has_mass)))
+        sizes = size * scheme.size, values * (2 + 4 / BLOCK if size == 4 else size)
+        return Footprint(*map(scheme.elements.points.largest, sizes))
 
     def plan(self, memory: float, snapshots: int) -> TapePlan:
         """Return the plan that fits the `memory`.
@@ -60,72 +54,76 @@ class Footprint(NamedTuple):
         The tape is as long as leaves room for a checkpoint before each span. If none does, the tape and the
         checkpoints each get half of the memory.
         """
-        if plan := self.whole(memory, snapshots):
-            return plan
-        lengths, is_packed = np.arange(snapshots, 0, -1), self.packed < self.plain
+        lengths = np.arange(snapshots, 0, -1)
         spans = -(-snapshots // lengths)
-        if (fits := lengths * self.packed + (spans - 1) * self.state <= memory).any():
-            return TapePlan(int(lengths[fits][0]), int(spans[fits][0]) + 1, is_packed)
+        if (fits := lengths * self.snapshot + (spans - 1) * self.state <= memory).any():
+            return TapePlan(int(lengths[fits][0]), int(spans[fits][0]) + 1)
         slots = max(int(memory / 2 / self.state), MIN_CHECKPOINTS)
-        return TapePlan(max(int(memory / 2 / self.packed), 1), slots, is_packed)
+        return TapePlan(max(int(memory / 2 / self.snapshot), 1), slots)
 
 
 @kernel(fastmath=True)
-def _pack(values: np.ndarray, digits: np.ndarray, units: np.ndarray, factors: np.ndarray) -> None:
-    """Round each cell's values to 16-bit multiples of its unit. They go by group, and then flat with the lane last."""
-    for g in range(len(values)):
-        own, rounded, largest = values[g], digits[g], units[g]
-        for lane in range(_LANES):
-            largest[lane] = 1e-30
-        for k in range(len(own) // _LANES):
-            for lane in range(_LANES):
-                largest[lane] = max(largest[lane], abs(own[k * _LANES + lane]))
-        for lane in range(_LANES):
-            factors[lane], largest[lane] = 32000 / largest[lane], largest[lane] / 32000
-        for k in range(len(own) // _LANES):
-            for lane in range(_LANES):
-                rounded[k * _LANES + lane] = np.rint(own[k * _LANES + lane] * factors[lane])
+def _pack(values: np.ndarray, magnitudes: np.ndarray, digits: np.ndarray, units: np.ndarray) -> None:
+    """Round each block of values to multiples of its unit.
+
+    The `magnitudes` are a view of the values as integers, whose largest the compiler finds by vectors.
+    """
+    for block in range(len(units)):
+        largest = np.int32(0)
+        for k in range(BLOCK):
+            largest = max(largest, np.int32(magnitudes[block, k] & 0x7FFFFFFF))
+        units[block] = max(np.int32(largest).view(np.float32), np.float32(1e-30)) / np.float32(32000)
+        factor = np.float32(1) / units[block]
+        for k in range(BLOCK):
+            digits[block, k] = np.int32(np.rint(values[block, k] * factor))
 
 
 @kernel(fastmath=True)
 def _unpack(digits: np.ndarray, units: np.ndarray, values: np.ndarray) -> None:
-    for g in range(len(values)):
-        own, rounded, unit = values[g], digits[g], units[g]
-        for k in range(len(own) // _LANES):
-            for lane in range(_LANES):
-                own[k * _LANES + lane] = np.float32(rounded[k * _LANES + lane]) * unit[lane]
+    for block in range(len(units)):
+        unit = units[block]
+        for k in range(BLOCK):
+            values[block, k] = np.float32(digits[block, k]) * unit
 
 
-class _Tape:
-    """This holds snapshots. If they are packed, all share one array for their strains, which is filled on demand."""
+class _PlainTape:
+    """This holds snapshots as they are."""
 
-    def __init__(self, scheme: Scheme, has_mass: bool, plan: TapePlan) -> None:
-        self._is_packed, self._rows = (
-            plan.is_packed,
-            Snapshot.tape(scheme, has_mass, 1 if plan.is_packed else plan.length),
-        )
-        if plan.is_packed:
-            strains, inertia, drag = self._rows
-            self._rows = Snapshot(
-                strains, *(np.zeros((plan.length, *each.shape[1:]), each.dtype) for each in (inertia, drag))
-            )
-            self._values = strains.reshape(strains.shape[1], math.prod(strains.shape[2:]))
-            self._digits = np.empty((plan.length, *self._values.shape), np.int16)
-            self._units = np.empty((plan.length, len(self._values), _LANES), np.float32)
+    def __init__(self, scheme: Scheme, has_mass: bool, length: int) -> None:
+        self._rows = Snapshot.tape(scheme, has_mass, length)
 
     def room(self, row: int) -> Snapshot:
         """Return where to record a snapshot, before `keep` is called."""
-        strains, inertia, drag = self._rows
-        return Snapshot(strains[0 if self._is_packed else row], inertia[row], drag[row])
+        return self._rows.row(row)
 
     def keep(self, row: int) -> None:
-        if self._is_packed:
-            _pack(self._values, self._digits[row], self._units[row], np.empty(_LANES, np.float32))
+        """Take the snapshot that has just been recorded."""
 
     def __getitem__(self, row: int) -> Snapshot:
-        if self._is_packed:
-            _unpack(self._digits[row], self._units[row], self._values)
         return self.room(row)
+
+
+class _PackedTape:
+    """This holds snapshots in 16 bits. All go in and out through one room, in which each array starts a block."""
+
+    def __init__(self, scheme: Scheme, has_mass: bool, length: int) -> None:
+        shapes = Snapshot.shapes(scheme, has_mass)
+        *starts, blocks = np.cumsum([0, *(-(-math.prod(each) // BLOCK) for each in shapes)]).tolist()
+        self._values = aligned_zeros(blocks, BLOCK, dtype=np.float32)
+        rests = (self._values[start:].ravel() for start in starts)
+        self._room = Snapshot(*(a[: math.prod(b)].reshape(b) for a, b in zip(rests, shapes, strict=True)))
+        self._digits = np.empty((length, blocks, BLOCK), np.int16)
+        self._units = np.empty((length, blocks), np.float32)
+
+    def room(self, row: int) -> Snapshot:
+        return self._room
+
+    def keep(self, row: int) -> None:
+        _pack(self._values, self._values.view(np.int32), self._digits[row], self._units[row])
+
+    def __getitem__(self, row: int) -> Snapshot:
+        _unpack(self._digits[row], self._units[row], self._values)
+        return self._room
 
 
 class History:
@@ -150,15 +148,15 @@ class History:
         plan: TapePlan,
     ) -> None:
         self._waves, self._change, self.scale = waves, change, waves[0].scale
-        self._tapes = [_Tape(each.scheme, has_mass, plan) for each in waves]
+        tape = _PackedTape if waves[0].scheme.dtype == np.float32 else _PlainTape
+        self._tapes = [tape(each.scheme, has_mass, plan.length) for each in waves]
         # The first span is the short one, since the last need not be run again.
         self._spans = [
             visits[max(end - plan.length, 0) : end] for end in range(len(visits), 0, -plan.length)
         ][::-1]
         self.is_whole, self._taped = len(self._spans) == 1, 0
-        advance = partial(
-            History._advance, weakref.proxy(self)
-        )  # a cycle would keep the tapes until a collection
+        # A cycle of references would keep the tapes until a collection.
+        advance = partial(History._advance, weakref.proxy(self))
         self._checkpoints: Trajectory[list[np.ndarray]] = Trajectory(
             [], len(self._spans), advance, plan.slots
         )

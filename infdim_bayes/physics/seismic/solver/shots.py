@@ -152,7 +152,7 @@ class Seismograms:
         self._is_hydrophone = acquisition.is_hydrophone[acquisition.survey.trace_receivers]
         self._footprint = Footprint.of(scheme, has_mass)
         # If not all tapes fit, the room of one is left for the others in turn.
-        fitting = int(acquisition.memory / (len(timing.visits) * self._footprint.packed))
+        fitting = int(acquisition.memory / (len(timing.visits) * self._footprint.snapshot))
         kept = keeps * (len(shots) if len(shots) <= max(fitting, 1) else max(fitting - 1, 0))
         self._share = acquisition.memory / max(kept + (kept < len(shots)), 1)
         self._histories: dict[int, History] = {}
