@@ -153,7 +153,10 @@ def test_groups_with_a_wavelet_for_each_source(comm, process):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "options",
-    [{"layer": 0, "sponge": 0.4, "quantity": "velocity"}, {"absorbing": "none", "precision": "double"}],
+    [
+        {"layer": 0, "sponge": 0.4, "quantity": "velocity", "nodes_per_wavelength": 4},
+        {"absorbing": "none", "precision": "double"},
+    ],
     ids=["dashpots", "closed"],
 )
 def test_other_boundaries(comm, options):
