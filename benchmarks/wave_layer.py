@@ -194,7 +194,7 @@ ECHOES = {
     "sides that lean by 6 degrees": replace(SMALL, size=0.5, warp=lambda x: x + np.outer([0.1, 0], x[1])),
     "degree 2": replace(SMALL, size=0.125, options={"degree": 2}),
     "degree 3": replace(SMALL, size=0.3, options={"degree": 3}),
-    "degree 7": replace(SURFACE, size=4 / 3, options={"degree": 7}),
+    "degree 6": replace(SURFACE, size=1, options={"degree": 6}),
     "3D": CUBE,
 }
 
@@ -223,12 +223,16 @@ LONG_RUNS = {
     "Q 20": replace(SMALL, quality=20),
     "plate": replace(SMALL, free=2, extent=(6, 2)),
     "topography": replace(SMALL, warp=lambda x: x + np.outer([0, 0.5], np.sin(x[0]) * (1 + x[1] / 4))),
-    "sheared cells": replace(SMALL, warp=lambda x: x + np.outer([0.4, 0], x[1])),
+    "sheared cells": replace(SMALL, free=0, warp=lambda x: x + np.outer([0.4, 0], x[1])),
+    "sides that lean by 6 degrees": replace(SMALL, warp=lambda x: x + np.outer([0.1, 0], x[1])),
     "graded cells": replace(SMALL, warp=lambda x: np.array([x[0], x[1] * (0.2 - x[1] / 5)])),
     "disc": replace(SMALL, free=0, warp=disc, source=(2.1, -1.2), last=(5, -1)),
     "fine mesh": replace(SMALL, extent=(1, 0.6), size=0.1, source=(0.3, -0.1), last=(0.9, 0)),
     "3D": replace(CUBE, extent=(2, 2, 4 / 3), last=(1.9, 1, 0)),
 }
+
+COARSE = {"degree": 4, "highest_frequency": 0.3}
+"""The long runs take these options, which let the wavelet excite waves that the mesh does not resolve."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -239,7 +243,7 @@ if __name__ == "__main__":
     args, world = parser.parse_args(), MPI.COMM_WORLD
     cases = ECHOES if args.what == "echoes" else LONG_RUNS
     for name in filter(re.compile(args.cases).search, cases):
-        model = cases[name].model(world, precision=args.precision)
+        model = cases[name].model(world, precision=args.precision, **({} if cases is ECHOES else COARSE))
         if args.what == "echoes":
             found = "echo {:.2%}, and {:.2%} at the worst receiver".format(
                 *echoes(model()[0], cases[name].reference(world, model.degree))

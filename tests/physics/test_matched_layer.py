@@ -6,13 +6,10 @@ import numpy as np
 import pytest
 from exact_waves import Solid, seismograms, unbounded
 from mpi4py import MPI
-from wave_layer import ECHOES, LONG_RUNS, RICKER, SMALL, Case, echoes, energies
+from wave_layer import COARSE, ECHOES, LONG_RUNS, RICKER, SMALL, Case, echoes, energies
 
 import infdim_bayes as ib
 from infdim_bayes.physics.seismic.solver import absorption
-
-COARSE = {"degree": 4, "highest_frequency": 0.3}
-"""Stability does not ask for accuracy, and one degree needs one kernel."""
 
 
 def test_waves_that_graze_a_side_are_those_of_an_unbounded_solid():
