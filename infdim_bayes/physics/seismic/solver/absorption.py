@@ -25,26 +25,47 @@ from infdim_bayes.physics.seismic.solver.layer import Side
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 
 LAYER_NODES = 8, 24
-"""By default the layer's depth in nodes is in this range, rounded up to whole cells and to two of them."""
+"""By default the layer's depth in nodes is in this range, rounded up to whole cells and to at least two of them."""
 GRAZING = 4.0
-"""Within that range it is so deep that no echo's path runs more than this many times as far along it as across."""
+"""Within that range it is so deep that no echo's path runs more than this many times as far along it as across.
+
+With two cells in place of those, the echoes of the cases "grazing" and "thin slab" were over twice as large.
+"""
 THICKNESS = 0.19
-"""On a fine mesh, the layer's cells are this many shortest wavelengths thick, times the degree less 1.3."""
+"""On a fine mesh, the layer's cells are this many shortest wavelengths thick, times the degree less 1.3.
+
+With 0.25, the change in the cells' size alone reflected 0.2 to 0.35 % at the degrees 3 and 4.
+"""
 STRETCH = 1.9, 0.12
 """With these a and e, the rate d at the relative depth x is a sqrt(x) / (1 + e - x)^2 times a speed over the depth.
 
-The speed lies between the slowest and the fastest along the side. A search over seven cases gave this shape.
+The speed lies between the slowest and the fastest along the side. This is a fit to the profile that a simplex search
+found for two cells of degree 4 in seven cases. With e = 0.3 and the same first rates, "thin slab" was 7 times worse.
 """
 SHIFT = 0.15
-"""The shift alpha of the stretches is this times the waves' central angular frequency."""
+"""The shift alpha of the stretches is this times the waves' central angular frequency.
+
+With 0.25, a band at a quarter of that frequency had echoes of 1.8 %, and with 0.12 of 0.2 %. A smaller shift takes
+less of the evanescent waves: with 0.08, the echo of "grazing" in two cells was twice that with 0.17.
+"""
 GRID_DAMPING = 0.12
-"""The factor b is this times x^1.5."""
+"""The factor b is this times x^1.5. With half of it, waves grew in a uniform solid at degree 4."""
 GUIDE_SPONGE = 0.15
-"""The sponge on a side that cuts a guide has the rate of the stretch times this and x^4."""
+"""The sponge on a side that cuts a guide has the rate of the stretch times this and x^4.
+
+With 0.02, waves grew in a plate and in a layer with an eighth of the speed below it. On every side, a sponge like this
+left echoes of 11 % in "grazing" with two cells.
+"""
 PLATE_NODES, SOFT_LAYER_NODES = 48, 24
-"""By default the layer is this deep if it cuts a guide, whose waves are long near their cut-off frequencies."""
+"""By default the layer is this deep if it cuts a guide, whose waves are long near their cut-off frequencies.
+
+Two cells left echoes of 11 % in a plate, and of 1 to 3 % in the soft layer of 1 : 5.
+"""
 GUIDE_CONTRAST = 4.0, 1.8
-"""A side cuts a guide if vs varies by over the first factor along it, and by over the second between neighbours."""
+"""A side cuts a guide if vs varies by over the first factor along it, and by over the second between neighbours.
+
+Without the sponge, no wave grew with jumps of 4, or with a steady rise to 6 times the speed. Some did with a jump of 5.
+"""
 SPONGE_STRENGTH = 4.0
 """A sponge's damping is this, times the P impedance and the square of the relative depth in it, over its width.
 
@@ -148,11 +169,11 @@ def profiles(
         slowest**0.6 * fastest**0.4 / (count * thickness), scale * np.sqrt(x) / (1 + margin - x) ** 2
     )
     grid_rate = np.pi * points.degree * min(slowest / thickness, default=1.0)
+    centre = min(2 * np.pi * absorption.frequency, grid_rate / 5)  # a coarse mesh serves only a lower band
     return Profiles(
         stretch,
         stretch * np.outer(guided > 0, GUIDE_SPONGE * x**4),
-        SHIFT
-        * min(2 * np.pi * absorption.frequency, grid_rate / 5),  # a coarse mesh serves only a lower band
+        SHIFT * centre,
         GRID_DAMPING * x**1.5,
         grid_rate,
     )

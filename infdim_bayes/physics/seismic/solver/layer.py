@@ -3,7 +3,8 @@
 The absorbing boundary falls into *sides*, which meet at sharp edges. The sides are extruded one after another, each
 together with the flanks that the earlier ones turn towards it, which fills the edges and the corners. Each point of
 the layer takes the medium of the point of the mesh from which it came. Along a plane side the layer is the mesh's exact
-continuation. Along a curved one it ignores the curvature, and so reflects about the wavelength over 25 radii.
+continuation, if it meets any free surface at a right angle. Along a curved one it ignores the curvature, and so
+reflects about the wavelength over 25 radii.
 """
 
 from typing import NamedTuple
