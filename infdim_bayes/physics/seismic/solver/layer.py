@@ -7,6 +7,7 @@ continuation, if it meets any free surface at a right angle. Along a curved one 
 reflects about the wavelength over 25 radii.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,7 @@ class Side(NamedTuple):
         facing: The mean over its faces of the normal's outer product with itself.
     """
 
-    faces: list[tuple[Indices, Face]]
+    faces: Sequence[tuple[Indices, Face]]
     thickness: float
     facing: Array
 
@@ -133,7 +134,7 @@ def _base_nodes(block: LayerCells, cells: Indices, face: Face, nodes: Indices) -
 
 
 def _normals(
-    points: Quadrature, geometry: Geometry, nodes: Indices, chosen: list[tuple[Indices, Face]]
+    points: Quadrature, geometry: Geometry, nodes: Indices, chosen: Sequence[tuple[Indices, Face]]
 ) -> Array:
     """Return the unit normal of the chosen faces at each node, which is zero off them. The call is collective."""
     on = np.concatenate([nodes[cells[:, None], face.points] for cells, face in chosen])
