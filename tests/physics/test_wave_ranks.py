@@ -36,7 +36,7 @@ def column(comm, floor, options):
     solid = replace(SEDIMENT, vp=lambda x: 2.3 - 0.1 * x[1], qs=lambda x: 25 + x[1])
     medium = solid.under_water(floor, vp=lambda x: 1.2 + 0.01 * x[1], density=1)
     sources = [ib.PressureSource([0.2, 2.7], 1, WAVELET), ib.PointForce([0.3, floor], [0.3, 1], WAVELET)]
-    receivers = ib.Points([[0.4, floor], [0.1, floor], [0.2, 0.2], [0.4, 2.6]], components=[2, 1, 0, 2])
+    receivers = ib.Points([[0.4, floor], [0.1, floor], [0.4, 0.2], [0.4, 2.6]], components=[2, 1, 0, 2])
     model = land(domain, medium, sources, receivers, TIMES, **options)
     return posterior_of(model, fem.functionspace(domain, ("P", 1)))
 
@@ -45,7 +45,7 @@ def column(comm, floor, options):
 @pytest.mark.three_ranks
 @pytest.mark.parametrize(
     ("floor", "options", "tolerance"),
-    [(floor, {"precision": "double"}, 1e-9) for floor in (1.0, 1.5, 2.5)] + [(0.5, {"memory": 1e5}, 5e-4)],
+    [(floor, {"precision": "double"}, 1e-9) for floor in (1.0, 1.5, 2.5)] + [(0.5, {"memory": 1e5}, 3e-4)],
     ids=["1", "1.5", "2.5", "0.5, with packed tapes and checkpoints"],
 )
 def test_a_rank_may_have_no_water_or_no_solid(comm, floor, options, tolerance):
