@@ -88,10 +88,12 @@ std = 0.05 * rms(clean)
 traces = clean + std * np.random.default_rng(0).standard_normal(clean.shape)
 
 model = waves(size, start, ib.ricker(peak), highest_frequency=2.2 * peak)
-# Sediments are thinly bedded, so the prior is rough with depth, and vs has a mesh finer than the waves can resolve.
-fine, coarse = (fem.functionspace(section(2 * h, h), ("Lagrange", 1)) for h in (25, 50))
-beds = {"length": 120, "anisotropy": np.diag([16.0, 1.0]), "density_std": 0.05}
-prior = start.prior(coarse, **beds) | {"vs": start.prior(fine, **beds)["vs"]}
+# Sediments are thinly bedded, so the prior is as rough as well logs are. That of vs has scales that no wave resolves.
+beds = {"length": 120, "smoothness": 0.5, "anisotropy": np.diag([4.0, 1.0]), "density_std": 0.05}
+prior = {
+    name: start.prior(fem.functionspace(section(1.4 * h, h), ("Lagrange", 1)), **beds)[name]
+    for name, h in (("vs", 25), ("density", 50), ("vp_over_vs", 100))
+}
 prior = ib.JointPrior(prior | {"wavelet": model.wavelet_prior(traces, std=std)})
 
 first = point = prior.mean
