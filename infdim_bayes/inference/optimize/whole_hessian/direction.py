@@ -26,6 +26,8 @@ GOOD, POOR = 0.4, 0.1
 """A step went well or badly if the curvature that was assumed is above or below this share of the one that it met."""
 LEAST_AGE = 5
 """The fewest steps that one Hessian serves."""
+STEPS_FOR_A_PRODUCT = 1.5
+"""A product takes three solves for each source, and a step takes two."""
 AFFORDABLE = 60
 """A Hessian that costs no more products than this is formed at the start. Plain L-BFGS hardly ever needs fewer."""
 
@@ -72,14 +74,19 @@ class WholeHessianLBFGS(LBFGS):
         return replace(super().propose(here, iteration), kind="whole")
 
     def _is_due(self, here: Evaluation, iteration: int) -> bool:
-        """Return whether a new Hessian is likely to save more steps than it costs."""
+        """Return whether a new Hessian is likely to save more steps than it costs.
+
+        Each serves at least as long as all before it together. Near the minimum it changes little, and a renewal
+        forgets what the steps have learnt of the model's second derivatives.
+        """
         if self._price is None:
             whole = WholeHessian.at(here, "search")
             self._price = whole.preconditioner_cost if whole else np.inf
         if not self._is_own:
             return self._price <= min(2 * self.steps_left, AFFORDABLE + 4 * iteration)
-        is_stale = self._age >= max(self._price, LEAST_AGE) and self._gain > 1
-        return is_stale and self._price <= self.steps_left
+        steps = STEPS_FOR_A_PRODUCT * self._price
+        is_stale = self._age >= max(steps, LEAST_AGE, iteration - self._age) and self._gain > 1
+        return is_stale and steps <= self.steps_left
 
     def _adopt(self, here: Evaluation, factor: Block) -> None:
         """Go on with the Hessian F F*."""
