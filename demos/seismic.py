@@ -21,7 +21,7 @@ parser.add_argument("--data", type=Path, help="the folder of marmousi_II_marine.
 parser.add_argument("--output", type=Path, default="results", help="the folder for the results")
 parser.add_argument("--frequency", type=float, default=3.5, help="the guessed wavelet's peak, in Hz")
 parser.add_argument(
-    "--steps", type=int, default=10, help="of L-BFGS in each band, and 5 times as many at the end"
+    "--steps", type=int, default=10, help="of L-BFGS in each band, and 8 times as many at the end"
 )
 parser.add_argument("--budget", type=int, help="Hessian products, should the whole Hessian not fit")
 args, world = parser.parse_args(), MPI.COMM_WORLD
@@ -96,18 +96,27 @@ prior = {
 }
 prior = ib.JointPrior(prior | {"wavelet": model.wavelet_prior(traces, std=std)})
 
-first = point = prior.mean
-result = None
-for share in (0.5, 0.75, 1.1, 1.5, 2.1, 2.1):  # of the peak frequency
-    band = model.window().band(share * peak)
-    # What the model cannot fit counts as noise.
-    noise = np.maximum(std, rms((band.process(traces) - band(point)).reshape(*std.shape[:2], -1)))
-    posterior = ib.Posterior(prior, band, band.noise(traces, std=noise))
-    result = ib.find_map(posterior, start=result, stop_after=args.steps)
-    point = result.point
-result = ib.laplace(posterior, start=result, rtol=1e-3, stop_after=5 * args.steps, budget=args.budget)
 
-pixels, before, after = np.dstack(np.meshgrid(x, z)).reshape(-1, 2), model(first), model(result.map.point)
+def posterior(share: float, point: Any) -> ib.Posterior:
+    """That of the frequencies below this share of the peak. What the point does not fit of a trace counts as noise."""
+    band = model.window().band(share * peak)
+    residuals = (band.process(traces) - band(point)).reshape(*std.shape[:2], -1)
+    return ib.Posterior(prior, band, band.noise(traces, std=np.maximum(std, rms(residuals))))
+
+
+result, point = None, prior.mean
+for share in (0.55, 0.9, 1.4, 2.1):
+    result = ib.find_map(posterior(share, point), start=result, stop_after=args.steps)
+    point = result.point
+result = ib.laplace(
+    posterior(2.1, point), start=result, rtol=0.1, stop_after=8 * args.steps, budget=args.budget
+)
+
+pixels, before, after = (
+    np.dstack(np.meshgrid(x, z)).reshape(-1, 2),
+    model(prior.mean),
+    model(result.map.point),
+)
 fields = {"true vs": truth.vs, "start": start.vs, "MAP point": result.map.point["vs"]}
 fields["standard deviation of log vs"] = (errors := result.untransformed().std())["vs"]
 images = {name: ib.evaluate(field, pixels).reshape(len(z), -1) for name, field in fields.items()}
