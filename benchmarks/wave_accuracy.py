@@ -169,6 +169,8 @@ CASES = {
     "sea, force below": replace(SEA, source="force"),
     "sea, soft floor": replace(SEA, solid=Solid(1.5, 0.6, 1.7), quantity="velocity", reach=10),
     "sea, Scholte wave": Case("water", Solid(1.8, 0.9, 1.7), reach=15),
+    "sea, Scholte wave, mud": Case("water", Solid(1.2, 0.4, 1.7), reach=5),
+    "sea, Scholte wave, sand": Case("water", Solid(2.2, 1.2, 1.7), reach=15),
     "sea, Q 20": replace(SEA, solid=LOSSY, quantity="velocity"),
     "3D, unbounded": Case(dim=3, reach=8),
     "3D, explosion": Case(dim=3, reach=6, source="explosion"),

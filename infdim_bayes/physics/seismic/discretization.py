@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dolfinx.mesh import Mesh
+from scipy.spatial import KDTree
 
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError, SolveError
@@ -16,7 +17,7 @@ from infdim_bayes.fem.geometry.locate import Locator
 from infdim_bayes.physics.seismic.attenuation import relaxation
 from infdim_bayes.physics.seismic.interpolation import MediumInterpolation, PointMedium
 from infdim_bayes.physics.seismic.medium import Medium, fault_in, material_of
-from infdim_bayes.physics.seismic.resolution import Resolution, travel_time
+from infdim_bayes.physics.seismic.resolution import SCHOLTE_SLOWING, SOFT_FLOOR, Resolution, travel_time
 from infdim_bayes.physics.seismic.solver.absorption import Absorption, CellSpeeds
 from infdim_bayes.physics.seismic.solver.dispersion import edge_of, spectrum
 from infdim_bayes.physics.seismic.solver.leapfrog import highest_frequency
@@ -161,6 +162,7 @@ class Experiment:
         self._skews = np.abs(np.triu(axes.mT @ axes, 1)).max(axis=(1, 2))
         self._has_dipole = self._cells_of_moments()
         places = np.array([each.place for each in self.survey.emitters])
+        self._slowing = self._scholte_slowing(medium.is_water, places)
         sources = places[np.searchsorted(self.survey.emitter_sources, self.survey.trace_sources)]
         receivers = self.survey.receivers.points[self.survey.trace_receivers]
         distances = np.linalg.norm(receivers - sources, axis=1)
@@ -176,6 +178,23 @@ class Experiment:
             has_one[places["cell"][places["rank"] == comm.rank]] = True
         return has_one
 
+    def _scholte_slowing(self, is_water: np.ndarray, sources: Array) -> Array:
+        """Return the factor on each cell's speed that allows for Scholte waves. The call is collective.
+
+        Only a source within a central S wavelength of the sea floor excites them strongly.
+        """
+        points, speeds = self._points, self._speeds.slowest
+        if points.largest(is_water) <= 0:
+            return np.ones(len(speeds))
+        centres, gaps = points.cells.nodes().mean(axis=1)[:, : points.dim], np.zeros(len(sources))
+        for cells in (is_water, ~is_water):
+            distances, nearest = KDTree(centres[cells]).query(sources)
+            own = distances - np.append(points.sizes[cells], 0)[nearest] / 2
+            gaps = np.maximum(gaps, np.min(points.comm.allgather(own), axis=0))
+        sound, shear = (-points.largest(-speeds[cells]) for cells in (is_water, ~is_water))
+        is_excited = gaps.min() * self.band.centre < shear
+        return np.where(is_excited & ~is_water & (speeds < SOFT_FLOOR * sound), SCHOLTE_SLOWING, 1.0)
+
     def _longest_cells(self, band: Band, degrees: Sequence[int]) -> tuple[int, Array]:
         """Return the first of the degrees that resolves the band, or else the last, with the longest cells for it."""
         resolution = Resolution(
@@ -185,7 +204,7 @@ class Experiment:
             if self.nodes_per_wavelength:
                 longest = degree / self.nodes_per_wavelength * self._speeds.slowest / band.highest
             else:
-                longest = resolution.longest_cell(
+                longest = self._slowing * resolution.longest_cell(
                     degree, self._speeds.slowest, self._ratios, has_dipole=self._has_dipole, skew=self._skews
                 )
             if self._points.largest(self._points.sizes / longest) <= 1:

@@ -17,6 +17,8 @@ RATIOS = np.array([0, 1.15, 1.3, 1.5, 1.8, 2, 2.5, 3, 4, 5, 6, 8, 12, 20, 50, 20
 """The values of vp / vs at which the longest cell is tabulated. The first stands for water."""
 SURFACE_SPEEDS = ((0, 1.15, 1.3, 1.5, 1.8, 3, 6), (0.9, 0.68, 0.829, 0.893, 0.924, 0.947, 0.953))
 """Values of vp / vs, and the speeds of Rayleigh waves over vs. In water, a typical Scholte wave's over vp."""
+SCHOLTE_SLOWING, SOFT_FLOOR = 0.85, 1.5
+"""A Scholte wave has about this fraction of a Rayleigh wave's speed, where vs is under so many times that of sound."""
 RESERVE = 0.2
 """The fraction of the tolerance that is left for the absorbing layer and the fit of Q."""
 

@@ -24,7 +24,7 @@ from infdim_bayes.fem.geometry.cell_maps import Indices
 from infdim_bayes.physics.seismic.solver.layer import Side
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 
-LAYER_NODES = 8, 24
+LAYER_NODES = 8, 40
 """By default the layer's depth in nodes is in this range, rounded up to whole cells and to at least two of them."""
 GRAZING = 4.0
 """Within that range it is so deep that no echo's path runs more than this many times as far along it as across.
