@@ -15,6 +15,7 @@ from infdim_bayes.fem.geometry.interpolation import evaluation_matrix, value_siz
 from infdim_bayes.fem.geometry.locate import Locator
 from infdim_bayes.linalg.sparse import SparseMatrix
 from infdim_bayes.physics.seismic.medium import PARTS, Medium, fault_in
+from infdim_bayes.physics.seismic.solver.absorption import CellSpeeds
 from infdim_bayes.physics.seismic.solver.quadrature import Quadrature
 from infdim_bayes.runtime.checks import finite_array, require_spelling
 from infdim_bayes.runtime.collectives import all_ranks, allreduce_sum, same_ranks
@@ -135,6 +136,15 @@ class PointMedium(NamedTuple):
     water: list[Array]
     quality: Array | None
     reference_frequency: float | None
+
+    @property
+    def speeds(self) -> CellSpeeds:
+        """The slowest and the fastest in each cell."""
+        slowest, fastest = np.empty((2, len(self.is_water)))
+        (vs, ratio, _), (sound, _), is_water = self.parts, self.water, self.is_water
+        slowest[~is_water], fastest[~is_water] = vs.min(axis=1), (vs * ratio).max(axis=1)
+        slowest[is_water], fastest[is_water] = sound.min(axis=1), sound.max(axis=1)
+        return CellSpeeds(slowest, fastest)
 
     @staticmethod
     def of(points: Quadrature, medium: Any) -> "PointMedium":

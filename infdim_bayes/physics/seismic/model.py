@@ -12,7 +12,8 @@ from infdim_bayes.core.distributions.base import FieldLike
 from infdim_bayes.core.sensors import Points
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array, Forward, Prior, compose, full_precision, groups_of
-from infdim_bayes.physics.seismic.discretization import Discretization, Experiment
+from infdim_bayes.physics.seismic.discretization import Discretization
+from infdim_bayes.physics.seismic.experiment import Experiment
 from infdim_bayes.physics.seismic.forward import SeismicMap
 from infdim_bayes.physics.seismic.medium import PARTS, Medium
 from infdim_bayes.physics.seismic.records.model import TraceModel
