@@ -186,6 +186,17 @@ def test_muted_samples_do_not_count():
     assert_allclose(model.labels.table()["t"], np.broadcast_to(TIMES, is_live.shape)[is_live])
 
 
+def test_the_noise_of_a_dead_trace_may_be_unknown():
+    model = waves(MPI.COMM_SELF).weighted([0, 1])
+    traces = np.where(model.tapers > 0, waves(MPI.COMM_SELF)(), np.nan)
+    std = traces.std(axis=-1, keepdims=True)
+    assert_allclose(model.noise(traces, std=std).std, np.repeat(std[:, :, 1], len(TIMES)))
+    assert np.isfinite(model.envelope(std).noise(traces, std=std).values).all()
+    assert np.isfinite(model.wavelet_prior(traces, std=std).std()).all()
+    with pytest.raises(ib.InputError, match=r"is nan for the trace \[0, 0, 1\]"):
+        model.noise(traces, std=std[:, :, ::-1])
+
+
 def test_bad_input(comm):
     model, zeros = waves(comm), np.zeros((2, 3, 2, len(TIMES)))
     pair = [ib.PointForce([1, 1], [0, 1], GUESS), ib.PointForce([2, 1], [0, 1], ib.ricker(0.5))]

@@ -165,18 +165,23 @@ class Processing:
         return replace(self, band=None, floors=None)
 
     def deviations(self, name: str, given: ArrayLike) -> Array:
-        """Return a standard deviation for each trace. It must be positive for those that have data."""
-        sizes, shape = finite_array(name, given), (*self.offsets.shape, 1)
+        """Return a standard deviation for each trace. That of a trace which is left out is ignored, and becomes 1."""
+        sizes, shape = real_array(name, given), (*self.offsets.shape, 1)
         try:
             sizes = np.broadcast_to(sizes, shape).ravel()
         except ValueError:
             raise InputError(f"{name} must broadcast to the shape {shape}, but has {sizes.shape}") from None
-        if len(bad := np.flatnonzero((sizes <= 0) & (self.counts > 0))):
+        sizes = np.where(self._is_live(self._window_shapes()[1]), sizes, 1.0)
+        if len(bad := np.flatnonzero(~np.isfinite(sizes) | (sizes <= 0))):
             raise InputError(
-                f"{name} must be positive, but is {sizes[bad[0]]:g} for the trace {self._index(bad[0])}; "
-                "to leave a dead trace out, give it the weight 0"
+                f"{name} must be positive and finite, but is {sizes[bad[0]]:g} for the trace {self._index(bad[0])}; "
+                "to leave a dead trace out, first give it the weight 0"
             )
         return sizes
+
+    def _is_live(self, shapes: np.ndarray) -> np.ndarray:
+        """Return whether each trace has a weight and samples in its window, from the `_window_shapes`."""
+        return (shapes[:, 0] > 0) & (True if self.weights is None else self.weights > 0)
 
     def _index(self, trace: int) -> list[int]:
         return [int(each) for each in np.unravel_index(trace, self.offsets.shape)]
@@ -200,7 +205,7 @@ class Processing:
     def batches(self) -> list[Batch]:
         """All traces that have data."""
         firsts, shapes = self._window_shapes()
-        live = np.flatnonzero((shapes[:, 0] > 0) & (True if self.weights is None else self.weights > 0))
+        live = np.flatnonzero(self._is_live(shapes))
         if not len(live):
             raise InputError(
                 f"the windows and weights leave no sample of the record, which lasts from {self.times[0]:g} to "
