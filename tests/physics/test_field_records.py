@@ -175,6 +175,13 @@ def test_a_tapered_low_band_is_cheaper_and_no_less_exact(comm):
     assert error(band(), band.process(fine())) < 0.01
 
 
+def test_a_band_above_the_stated_highest_frequency_is_checked(comm):
+    model = waves(comm, [ib.ricker(2)] * 2, highest_frequency=1)
+    assert model.band(1).discretization.degree == 5
+    with pytest.raises(ib.InputError, match="too few nodes.* for the frequency 3$"):
+        model.band(3)()
+
+
 def test_muted_samples_do_not_count():
     model = waves(MPI.COMM_SELF).window(lambda offset: 2 * offset, np.full((2, 3, 1), 7)).weighted([0, 1])
     assert_allclose(model.offsets[..., 0], [[0.4, 0.8, 2.2], [2.1, 0.9, 0.5]])

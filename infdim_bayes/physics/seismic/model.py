@@ -66,7 +66,8 @@ class ElasticWaves(TraceModel):
         absorbing: The boundaries that let waves out: "sides" for all that do not face up, "all", "none", or facets.
         layer: The depth in cells of the perfectly matched layer that is added outside those. With 0 they are dashpots.
         sponge: The width of a strip along them, within the mesh, that damps what dashpots would reflect.
-        highest_frequency: What the mesh must resolve, if you fit only bands below the wavelets' own highest.
+        highest_frequency: What the mesh must resolve, if you fit only bands below the wavelets' own highest. A band
+            that reaches higher is checked for itself.
         wavelet_span: The times between which an inferred wavelet may sound. By default, from 0 until twice the length
             of the sources' own wavelets has passed.
         headroom: The step is stable for speeds this many times the medium's. Faster media take shorter steps.
@@ -184,6 +185,8 @@ class ElasticWaves(TraceModel):
         band, limit = self.processing.band, self._limit
         if limit is not None and self._is_resolved and (band is None or band[1] > limit):
             limit = None
+        elif limit is not None and band is not None:
+            limit = max(limit, band[1])
         reach = self.reach(is_pulsed)
         own = self.experiment.resolving(reach if reach < self.frequency else limit)
         if is_pulsed and own.degree not in self._pulsed:
