@@ -178,7 +178,7 @@ def test_a_tapered_low_band_is_cheaper_and_no_less_exact(comm):
 def test_a_band_above_the_stated_highest_frequency_is_checked(comm):
     model = waves(comm, [ib.ricker(2)] * 2, highest_frequency=1)
     assert model.band(1).discretization.degree == 5
-    with pytest.raises(ib.InputError, match="too few nodes.* for the frequency 3$"):
+    with pytest.raises(ib.InputError, match=r"too few nodes.* for the frequency 3$"):
         model.band(3)()
 
 
