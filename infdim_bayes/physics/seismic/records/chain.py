@@ -1,6 +1,7 @@
 """The map from simulated samples and a wavelet to the data, with its tangent, its adjoint and its second derivative.
 
-Each trace is convolved with the wavelet, if that is inferred; passed through its gate; and perhaps made an envelope.
+Each trace is convolved with the wavelet, if that is inferred; passed through its gate, which is its window and band;
+and perhaps made an envelope.
 """
 
 from collections.abc import Callable
@@ -14,15 +15,17 @@ from infdim_bayes.physics.seismic.records.processing import Batch, Processing
 from infdim_bayes.physics.seismic.records.wavelet import Convolution
 
 type Gradients = tuple[Array, Array | None]
-"""Those in the simulated samples, and in the wavelets if they are inferred."""
+"""The gradient with respect to the simulated samples, and that with respect to the wavelets if they are inferred."""
 
 
 class Chain:
-    """The map itself. Samples have a row for each trace, and wavelets one for all sources or one for each.
+    """The map from the simulated samples and the wavelets to the data.
+
+    The samples have a row for each trace. The wavelets have one row for all sources, or one for each.
 
     Args:
         sources: The source of each trace.
-        convolution: That of an inferred wavelet. Without one, the simulated samples are those of the record.
+        convolution: The convolution with an inferred wavelet. Without one, the record itself is simulated.
         highest: The frequency above which the data do not depend on the samples.
         own: The sources whose data are wanted. Those of the others are zero.
 
@@ -64,7 +67,7 @@ class Chain:
 
 
 class Processed:
-    """The chain at some samples and wavelets.
+    """The data that a `Chain` gives for some samples and wavelets, and its linearisation there.
 
     Attributes:
         value: The data.
@@ -103,7 +106,7 @@ class Processed:
         return self._chain.convolution.to_responses(weights, spectra[self._rows[batch.traces]])
 
     def _add_to_wavelets(self, sums: Array | None, batch: Batch, weights: Array, samples: Array) -> None:
-        """Add its transpose in the wavelets."""
+        """Apply the transpose of `_convolved` in the wavelets, and add the result to `sums`."""
         if self._chain.convolution is not None and sums is not None:
             terms = self._chain.convolution.to_wavelets(weights, samples[batch.traces])
             np.add.at(sums, self._rows[batch.traces], terms)
@@ -145,7 +148,7 @@ class Processed:
         return np.zeros_like(self._samples), None if self._wavelets is None else np.zeros_like(self._wavelets)
 
     def tangent(self, samples: Array, wavelets: Array | None = None) -> Array:
-        """Return the change of the data for these changes."""
+        """Return the first-order change of the data, for these changes of the samples and of the wavelets."""
         return self._data_changes(self._gated_changes(samples, self._spectrum(wavelets)))
 
     def adjoint(self, weights: Array) -> Gradients:
@@ -185,7 +188,7 @@ class Processed:
         return self._data_changes(gated), gradients
 
     def _record_rows(self, trace: int) -> tuple[Batch, Array]:
-        """Return the batch of one trace that has data, and their derivatives in the record's samples."""
+        """Return a batch of just this trace, and the Jacobian of its data with respect to its recorded samples."""
         number, row = self._chain.places[trace]
         batch = self._chain.batches[number].subset(slice(row, row + 1))
         point = None if batch.envelope is None else self._envelopes(batch, self._gated(batch))
@@ -206,14 +209,14 @@ class Processed:
         return self._record_rows(trace)[1] @ np.ascontiguousarray(convolution.copies(self._samples[trace])).T
 
     def wavelet_columns(self, trace: int) -> slice:
-        """Return where those samples lie among all the wavelets'."""
+        """Return where the samples of this trace's wavelet lie in the flat array of all wavelets."""
         assert self._wavelets is not None
         row, count = int(self._rows[trace]), self._wavelets.shape[1]
         return slice(row * count, (row + 1) * count)
 
     @cached_property
     def kinds(self) -> np.ndarray:
-        """A number for each trace. Those with the same have the same `matrix`."""
+        """A label for each trace. Traces with equal labels have equal `matrix`, which can then be computed once."""
         keys = np.full((len(self._rows), 5), -1)
         for batch in self._chain.batches:
             keys[batch.traces, :3] = batch.gate.count, batch.gate.left, batch.gate.right

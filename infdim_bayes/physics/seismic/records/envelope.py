@@ -21,8 +21,8 @@ class Envelope:
 
     Attributes:
         width: The number of bins.
-        middles: Their times, from the gate's first sample.
-        shares: The energy that noise of variance 1 puts in each.
+        middles: The times of the bins' middles, from the gate's first sample.
+        shares: The energy that noise of variance 1 puts in each bin.
     """
 
     def __init__(self, gate: CosineGate, spacing: float) -> None:
@@ -61,7 +61,7 @@ class EnvelopePoint:
 
     Args:
         floor: A column with a standard deviation for each trace. The energy of such noise is added to each bin.
-        noise: The same for the noise that the traces hold already, whose energy is taken out first.
+        noise: The standard deviation of the noise that the traces hold already, whose energy is taken out first.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ from infdim_bayes.extend import Array
 TAPER_SHAPE = 13.0
 """The parameter of the Kaiser-Bessel-derived taper.
 
-Of those tried, from 4 to 13, it lets the least of a Ricker wavelet leak into low bands.
+Of the values from 4 to 13, it lets the least of a Ricker wavelet leak into low bands.
 """
 
 
@@ -32,7 +32,7 @@ class Gate:
 
     Attributes:
         left: Half the number of samples in the taper at its start.
-        right: The same at its end.
+        right: Half the number in the taper at its end.
     """
 
     count: int
@@ -80,7 +80,7 @@ class CosineGate(Gate):
 
     @property
     def frequencies(self) -> Array:
-        """Those of the data."""
+        """The frequencies of the coefficients that are kept as data."""
         return self._all_frequencies[self._kept]
 
     @property

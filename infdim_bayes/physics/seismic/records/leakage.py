@@ -45,7 +45,7 @@ def reach(
 
 
 def _sharpest(batches: list[Batch]) -> list[Batch]:
-    """Return those with the shortest window, and with the shortest taper at either end, which leak the most."""
+    """Return the batches that leak the most: those with the shortest window, or the shortest taper at either end."""
     cut = [batch for batch in batches if batch.firsts.any()] or batches
     found = (
         min(batches, key=lambda batch: batch.gate.count),

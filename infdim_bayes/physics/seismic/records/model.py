@@ -24,9 +24,10 @@ class TraceModel(Model):
     """A model of a survey's traces, whatever simulates them. Its methods give copies that fit other parts of them.
 
     Args:
-        frequency: The highest in the traces.
+        frequency: The highest frequency in the traces.
         derivative: How often the geophones differentiate the displacement in time.
-        wavelet_span: The times between which an inferred wavelet sounds, or None for twice as long as the sources'.
+        wavelet_span: The times between which an inferred wavelet sounds, or None for twice the length of the
+            sources' own wavelets.
     """
 
     def __init__(
@@ -78,7 +79,7 @@ class TraceModel(Model):
         self.wavelet_rows(np.zeros(space.shape if isinstance(space, ArraySpace) else 0))
 
     def wavelet_rows(self, given: ArrayLike) -> Array:
-        """Return a row for each wavelet of the part "wavelet"."""
+        """Return the part "wavelet" as a matrix: one row if the sources share it, or else a row for each source."""
         samples, size, count = finite_array("the wavelet", given), len(self.wavelet_times), self.survey.count
         if samples.shape not in ((size,), (1, size), (count, size), (count * size,)):
             raise InputError(
@@ -108,7 +109,7 @@ class TraceModel(Model):
 
     @property
     def convolution(self) -> Convolution:
-        """That with an inferred wavelet."""
+        """The convolution that turns the traces of a short pulse into those of an inferred wavelet."""
         processing, emitters, sources = self.processing, self.survey.emitters, self.survey.emitter_sources
         interval = processing.interval("an inferred wavelet")
         convolution = Convolution(processing.times, interval, self._span, processing.frequency)
@@ -170,7 +171,7 @@ class TraceModel(Model):
 
         Args:
             highest: The band's highest frequency.
-            lowest: Its lowest.
+            lowest: The band's lowest frequency.
 
         Returns:
             A model whose data are the traces' coefficients in the orthonormal cosine transform (DCT-II), within the
@@ -218,7 +219,7 @@ class TraceModel(Model):
         Args:
             traces: The measured samples, as for `process`.
             std: The standard deviation of one sample: a number, or an array that broadcasts to one for each trace,
-                with a last axis of 1.
+                with a last axis of 1. For a trace that is left out, it may be 0 or NaN.
 
         Returns:
             The likelihood, in the order of the model's data.
@@ -233,8 +234,9 @@ class TraceModel(Model):
     def wavelet_prior(self, traces: ArrayLike, *, std: ArrayLike, each: bool = False) -> Gaussian:
         """Make the prior of the part "wavelet", which takes the place of the sources' wavelets. Collective.
 
-        Those give only its band and its span. Its size and its mean come from the traces and one simulation of each
-        source in the model's own medium. Windows and weights count in that, and the band does not.
+        The sources' wavelets give only the highest frequency and the span of time. The prior's size and mean come from
+        the traces and one simulation of each source in the model's own medium. The model's windows and weights apply
+        to that estimate, but its band does not.
 
         Args:
             traces: The measured samples, as for `noise`.

@@ -31,11 +31,13 @@ BATCH_SAMPLES = 2**17
 
 
 class Batch(NamedTuple):
-    """Traces whose windows have one shape.
+    """Traces whose windows have the same length and tapers, so that they are processed as one array.
 
     Attributes:
-        traces: Their numbers.
-        firsts: The first sample of each one's window.
+        traces: The indices of the traces in the survey.
+        firsts: The index of the first sample in each trace's window.
+        gate: The linear map from the samples in a window to the data.
+        envelope: The bins of the envelope that is then taken, if any.
     """
 
     traces: np.ndarray
@@ -73,15 +75,15 @@ class Processing:
     """The choices that turn traces into data. The data of one trace follow those of the one before.
 
     Attributes:
-        times: Those of the record.
-        offsets: That of each trace, in the shape in which users get the traces.
-        frequency: The highest in the traces.
+        times: The times of the record's samples.
+        offsets: The offset of each trace, in the shape in which users get the traces.
+        frequency: The highest frequency in the traces.
         windows: The earliest and the latest time of each trace, as two rows.
         taper: The duration of the windows' tapers, unless it is the default.
-        weights: That of each trace.
+        weights: The weight of each trace.
         band: The lowest and the highest frequency.
-        floors: For envelopes, each trace's standard deviation below which it is smooth.
-        spacing: That of an envelope's bins, unless it is the default.
+        floors: For envelopes, the standard deviation of the noise whose energy is added to each trace's bins.
+        spacing: The time between an envelope's bins, unless it is the default.
     """
 
     times: Array
@@ -127,7 +129,7 @@ class Processing:
             ) from None
 
     def with_window(self, start: ByTrace | None, end: ByTrace | None, taper: float | None) -> Self:
-        """Return the same within these times too."""
+        """Return a copy whose windows are the overlap of the present ones and these."""
         starts, ends = (-np.inf, np.inf) if self.windows is None else self.windows
         starts = np.maximum(starts, self._by_trace("start", -np.inf if start is None else start))
         ends = np.minimum(ends, self._by_trace("end", np.inf if end is None else end))
@@ -136,7 +138,7 @@ class Processing:
         return replace(self, windows=np.array([starts, ends]), taper=self.taper if taper is None else taper)
 
     def with_weights(self, given: ByTrace) -> Self:
-        """Return the same with these weights too, which are scaled down if any exceeds 1."""
+        """Return a copy whose weights are multiplied by these, which are scaled down if any exceeds 1."""
         weights = finite_array("weights", self._by_trace("weights", given))
         if weights.min() < 0:
             raise InputError(f"weights must not be negative, but one is {weights.min():g}")
@@ -144,14 +146,14 @@ class Processing:
         return replace(self, weights=earlier * weights / max(weights.max(), 1.0))
 
     def with_band(self, highest: float, lowest: float) -> Self:
-        """Return the same with this band in the place of any other."""
+        """Return a copy with this band in the place of any other."""
         self.interval("a band")
         return replace(
             self, band=(float(finite_array("lowest", lowest)), positive_number("highest", highest))
         )
 
     def with_envelope(self, floor: ArrayLike, spacing: float | None) -> Self:
-        """Return the envelopes of the same. They have a band and a window, if only the widest."""
+        """Return a copy that takes envelopes. Without a band or a window, it gets the widest of each."""
         self.interval("an envelope")
         return replace(
             self.with_window(None, None, None),
@@ -161,7 +163,7 @@ class Processing:
         )
 
     def without_band(self) -> Self:
-        """Return the same windows and weights alone."""
+        """Return a copy with the windows and weights, but with no band and no envelope."""
         return replace(self, band=None, floors=None)
 
     def deviations(self, name: str, given: ArrayLike) -> Array:
@@ -203,7 +205,7 @@ class Processing:
 
     @cached_property
     def batches(self) -> list[Batch]:
-        """All traces that have data."""
+        """The traces that have data, in batches. Asking for them raises `InputError` if there are none."""
         firsts, shapes = self._window_shapes()
         live = np.flatnonzero(self._is_live(shapes))
         if not len(live):
@@ -243,11 +245,11 @@ class Processing:
         return np.concatenate([[0], self.counts.cumsum()])
 
     def take(self, data: Array, batch: Batch) -> Array:
-        """Return a row for each of a batch's traces, from all data."""
+        """Return a batch's part of the flat `data`, with a row for each of its traces."""
         return sliding_window_view(data, batch.width)[self.starts[batch.traces]]
 
     def put(self, data: Array, batch: Batch, rows: Array) -> None:
-        """Write such rows into all data."""
+        """Write a row for each of a batch's traces into the flat `data`."""
         sliding_window_view(data, batch.width, writeable=True)[self.starts[batch.traces]] = rows
 
     def _joined(self, rows_of: Callable[[Batch], Array]) -> Array:

@@ -15,7 +15,7 @@ from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array
 
 WAVELET = "wavelet"
-"""The name of its part of the parameter."""
+"""The name of the wavelet's part of the parameter."""
 SAMPLES_PER_PERIOD = 4
 """A wavelet has at least so many samples in its shortest period, so that a plot or a spline can follow it."""
 FLAT_TO, ZERO_FROM = 1.2, 2.0
@@ -46,10 +46,10 @@ class Convolution:
     Args:
         record: The times of the record, which are `interval` apart.
         span: The times between which the wavelet sounds.
-        frequency: The highest in the wavelet.
+        frequency: The highest frequency in the wavelet.
 
     Attributes:
-        times: Those of the wavelet's samples.
+        times: The times of the wavelet's samples.
         step: The time between them.
         lags: The times at which the traces of the `pulse` are needed.
     """
@@ -95,7 +95,7 @@ class Convolution:
         return fft.rfft(padded)
 
     def spectrum(self, wavelets: Array) -> np.ndarray:
-        """Return the form in which the other methods take wavelets."""
+        """Return the Fourier transform of the padded wavelets, which the other methods take as `spectra`."""
         return self._transform(wavelets, slice(0, self._reach + 1, self._stride))
 
     def apply(self, responses: Array, spectra: np.ndarray) -> Array:
@@ -110,14 +110,14 @@ class Convolution:
         return fft.irfft(product, self._length)[..., self._simulated]
 
     def to_wavelets(self, weights: Array, responses: Array) -> Array:
-        """Apply its transpose in the wavelet's samples, for each trace by itself."""
+        """Apply the transpose of `apply` in the wavelet's samples, for each trace by itself."""
         product = (
             self._transform(weights, self._recorded) * self._transform(responses, self._simulated).conj()
         )
         return fft.irfft(product, self._length)[..., : self._reach + 1 : self._stride]
 
     def copies(self, responses: Array) -> Array:
-        """Return the traces of each of the wavelet's samples, as a view whose last axes are sample and time."""
+        """Return the responses delayed to each of the wavelet's samples, as a view by sample and time."""
         padded = np.zeros((*responses.shape[:-1], self._count))
         padded[..., self._simulated] = responses
         shifted = sliding_window_view(padded, self._count - self._reach, axis=-1)

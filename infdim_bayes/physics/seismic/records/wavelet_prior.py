@@ -40,10 +40,12 @@ On a small survey in three bands, 30 left half the error in vs that no cut did, 
 
 
 class WaveletPrior(Gaussian):
-    """Independent wavelets with one covariance but for their `levels`.
+    """The Gaussian of independent wavelets, whose covariances are multiples of one matrix.
 
     Args:
         mean: The samples of one wavelet, or a row for each.
+        covariance: That matrix.
+        levels: The multiple for each wavelet.
         normals: For each wavelet, the misfit's Hessian in its samples. It only guides a search.
     """
 
@@ -77,9 +79,9 @@ def wavelet_prior(
     Args:
         responses: The pulse's traces in the first medium.
         samples: The measured traces.
-        tapers: Their windows times their weights.
-        deviations: The standard deviation of each one's noise.
-        sources: The source of each.
+        tapers: The window times the weight of each sample.
+        deviations: The standard deviation of each trace's noise.
+        sources: The source of each trace.
         count: The number of sources if each has its own wavelet, or None if they share one.
     """
     live = tapers.any(axis=1)
@@ -103,7 +105,7 @@ def wavelet_prior(
 
 
 def _frequencies(convolution: Convolution) -> Array:
-    """Return those at which spectra are taken."""
+    """Return the frequencies at which the wavelet's power spectrum is estimated."""
     return fft.rfftfreq(4 * len(convolution.times), convolution.step)
 
 
@@ -118,7 +120,10 @@ def _power(spectra: Array, in_band: np.ndarray) -> Array:
 
 
 def _covariance(convolution: Convolution, power: Array) -> Array:
-    """Return that of a stationary process within the pulse's flat band, which fades out in the span's margins."""
+    """Return the covariance of a stationary process with this power spectrum, cut to the pulse's flat band.
+
+    The process fades out in the margins of the wavelet's span.
+    """
     times, frequency = convolution.times, convolution.frequency
     beyond = (_frequencies(convolution) / frequency - 1) / (FLAT_TO - 1)
     correlation = fft.irfft(power * np.cos(np.pi / 2 * beyond.clip(0, 1)) ** 4)[: len(times)]
@@ -133,8 +138,8 @@ class _Fit:
 
     Attributes:
         normal: The matrix of the normal equations for the wavelet's samples.
-        spectra: Three powers at the `_frequencies`: that of the traces less that of their noise; two standard errors
-            of that; and the power that a wavelet of one sample would give them.
+        spectra: Three rows of powers at the `_frequencies`. The signal is the traces' power less their noise's. The
+            doubt is two standard errors of the signal. The gain is the traces' power for a wavelet of one unit sample.
     """
 
     def __init__(
