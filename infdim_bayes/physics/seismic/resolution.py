@@ -113,7 +113,7 @@ class Resolution:
         squares = (stiffening * speed * self._omega * self._duration) ** 2 + at_points**2
         if has_dipole:
             # An explosion's error radiates as S waves, which are stronger than its P waves by a power of vp / vs.
-            squares += (np.maximum(0.85, 0.38 * ratio ** (self._dim / 2 + 1)) * slope) ** 2
+            squares += (np.maximum(0.85, 0.38 * ratio ** (0.75 * self._dim + 0.5)) * slope) ** 2
         return np.sqrt(np.minimum(squares, 2) @ self._shares)
 
     def longest_cell(
