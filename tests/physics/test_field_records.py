@@ -204,6 +204,15 @@ def test_the_noise_of_a_dead_trace_may_be_unknown():
         model.noise(traces, std=std[:, :, ::-1])
 
 
+def test_the_prior_of_a_wavelet_at_other_times_is_refused():
+    early, late = (waves(MPI.COMM_SELF, wavelet_span=(first, first + 4)) for first in (0, 0.6))
+    assert len(early.wavelet_times) == len(late.wavelet_times)
+    traces, std = noisy(early())
+    prior = {"wavelet": early.wavelet_prior(traces, std=std)}
+    with pytest.raises(ib.InputError, match="Models that share a wavelet"):
+        ib.Posterior(prior, late, late.noise(traces, std=std))
+
+
 def test_bad_input(comm):
     model, zeros = waves(comm), np.zeros((2, 3, 2, len(TIMES)))
     pair = [ib.PointForce([1, 1], [0, 1], GUESS), ib.PointForce([2, 1], [0, 1], ib.ricker(0.5))]

@@ -293,4 +293,5 @@ class ElasticWaves(TraceModel):
             raise InputError(
                 f"the prior must be a dict with some of the parts {PARTS}, as Medium.prior gives"
             )
+        self.require_wavelet_times(prior)
         return compose(SeismicMap(self, parts), prior)

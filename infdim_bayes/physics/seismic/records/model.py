@@ -8,14 +8,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from infdim_bayes.core.distributions.array_priors import Gaussian
+from infdim_bayes.core.distributions.composite_priors import JointPrior
 from infdim_bayes.core.likelihoods.noise import GaussianNoise
 from infdim_bayes.errors import InputError
-from infdim_bayes.extend import Array, ArraySpace, DataLabels, Model, Space
+from infdim_bayes.extend import Array, ArraySpace, DataLabels, Model, Prior, Space
 from infdim_bayes.physics.seismic.records.chain import Chain
 from infdim_bayes.physics.seismic.records.leakage import reach
 from infdim_bayes.physics.seismic.records.processing import ByTrace, Processing
-from infdim_bayes.physics.seismic.records.wavelet import FLAT_TO, Convolution, active_span
-from infdim_bayes.physics.seismic.records.wavelet_prior import wavelet_prior
+from infdim_bayes.physics.seismic.records.wavelet import FLAT_TO, WAVELET, Convolution, active_span
+from infdim_bayes.physics.seismic.records.wavelet_prior import WaveletPrior, wavelet_prior
 from infdim_bayes.physics.seismic.survey import Survey
 from infdim_bayes.runtime.checks import finite_array
 
@@ -77,6 +78,19 @@ class TraceModel(Model):
     def require_wavelets(self, space: Space) -> None:
         """Raise `InputError` unless the part "wavelet" can be on this space."""
         self.wavelet_rows(np.zeros(space.shape if isinstance(space, ArraySpace) else 0))
+
+    def require_wavelet_times(self, prior: Prior) -> None:
+        """Raise `InputError` if the prior has a `wavelet_prior` that another model made for other times."""
+        part = prior.parts.get(WAVELET) if isinstance(prior, JointPrior) else None
+        if not isinstance(part, WaveletPrior):
+            return
+        given, own = part.times, self.wavelet_times
+        if given.shape != own.shape or np.abs(given - own).max() > 1e-3 * (own[1] - own[0]):
+            raise InputError(
+                f"the wavelet's prior has {len(given)} samples from {given[0]:g} to {given[-1]:g}, but this model's "
+                f"wavelet_times are {len(own)} from {own[0]:g} to {own[-1]:g}. Models that share a wavelet need the "
+                "same sampling interval, highest frequency and wavelet_span"
+            )
 
     def wavelet_rows(self, given: ArrayLike) -> Array:
         """Return the part "wavelet" as a matrix: one row if the sources share it, or else a row for each source."""

@@ -43,13 +43,15 @@ class WaveletPrior(Gaussian):
     """The Gaussian of independent wavelets, whose covariances are multiples of one matrix.
 
     Args:
+        times: The times of a wavelet's samples.
         mean: The samples of one wavelet, or a row for each.
         covariance: That matrix.
         levels: The multiple for each wavelet.
         normals: For each wavelet, the misfit's Hessian in its samples. It only guides a search.
     """
 
-    def __init__(self, mean: Array, covariance: Array, levels: Array, normals: Array) -> None:
+    def __init__(self, times: Array, mean: Array, covariance: Array, levels: Array, normals: Array) -> None:
+        self.times = times
         if mean.ndim == 1:
             super().__init__(mean, levels[0] * covariance)
         else:
@@ -101,7 +103,7 @@ def wavelet_prior(
     root = np.linalg.cholesky(covariance)
     means = np.array([fit.estimate(np.sqrt(level) * root) for fit, level in zip(fits, levels, strict=True)])
     normals = np.array([fit.normal for fit in fits])
-    return WaveletPrior(means[0] if count is None else means, covariance, levels, normals)
+    return WaveletPrior(convolution.times, means[0] if count is None else means, covariance, levels, normals)
 
 
 def _frequencies(convolution: Convolution) -> Array:
