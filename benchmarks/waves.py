@@ -109,13 +109,14 @@ def inversion() -> dict[str, str]:
     std = 0.03 * clean.std(axis=(2, 3), keepdims=True)
     space = fem.functionspace(box(3, 6, 10, comm), ("Lagrange", 1))
     traces = clean + std * np.random.default_rng(1).standard_normal(clean.shape)
-    model = survey(box(3, 6, 6, comm), 6, 8, 16)
+    # Traces within two cells of their source depend on the mesh, so they are left out.
+    model = survey(box(3, 6, 6, comm), 6, 8, 16).weighted(lambda offset: offset > 2)
     prior = ib.JointPrior(ROCK.prior(space, length=3, std=0.08))
     result = None
     for band in (model.band(0.25), model.band(0.55)):
-        posterior = ib.Posterior(prior, band, band.noise(traces, std=np.maximum(std, np.median(std))))
-        result = ib.find_map(posterior, start=result, stop_after=15)
-    result = ib.laplace(posterior, start=result, stop_after=0, budget=32)
+        posterior = ib.Posterior(prior, band, band.noise(traces, std=std))
+        result = ib.find_map(posterior, start=result, stop_after=10)
+    result = ib.laplace(posterior, start=result, stop_after=0)
     points = np.random.default_rng(2).uniform([1, 1, 3], [5, 5, 6], (2000, 3))
     error = np.linalg.norm(ib.evaluate(result.map.point["vs"], points) - vs(points.T)) / np.linalg.norm(
         1 - vs(points.T)
