@@ -169,9 +169,10 @@ def test_more_groups_than_sources_divide_the_receivers(comm):
 
 
 @pytest.mark.thorough
-@pytest.mark.three_ranks
-@pytest.mark.parametrize("grouped", [False, True])
+@pytest.mark.parametrize("grouped", [pytest.param(False, marks=pytest.mark.three_ranks), True])
 def test_a_tight_memory_takes_more_simulations_and_says_so(comm, grouped):
+    """Three groups would have one source each, and so no memory to give up."""
+
     def offered(**options):
         posterior = land(ib.groups(comm.size, comm) if grouped else comm, **options)
         with posterior.forward.at(posterior.prior.center) as here:
