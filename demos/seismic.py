@@ -21,7 +21,7 @@ parser.add_argument("--data", type=Path, help="the folder of marmousi_II_marine.
 parser.add_argument("--output", type=Path, default="results", help="the folder for the results")
 parser.add_argument("--frequency", type=float, default=3.5, help="the guessed wavelet's peak, in Hz")
 parser.add_argument(
-    "--steps", type=int, default=10, help="of L-BFGS in each band, and 8 times as many at the end"
+    "--steps", type=int, default=10, help="of L-BFGS in each band, and 4 times as many at the end"
 )
 parser.add_argument("--budget", type=int, help="Hessian products, should the whole Hessian not fit")
 args, world = parser.parse_args(), MPI.COMM_WORLD
@@ -30,13 +30,20 @@ width, depth, sea, duration = (4000, 2000, 460, 4.5) if args.data else (1200, 60
 x, z = np.linspace(0, width, width // 20 + 1), np.linspace(0, -depth, depth // 20 + 1)
 
 
-def section(across: float, down: float, water: float = 0) -> mesh.Mesh:
+def rectangle(across: float, down: float) -> fem.FunctionSpace:
+    """Bilinear functions on the ground, with cells of at most this size."""
+    cells, corners = np.ceil([width / across, depth / down]).astype(int), [[0, -depth], [width, 0]]
+    domain = mesh.create_rectangle(comm, corners, cells, mesh.CellType.quadrilateral)
+    return fem.functionspace(domain, ("Lagrange", 1))
+
+
+def section(size: float) -> mesh.Mesh:
     """Cells of this size at the sea floor, z = 0. They grow taller with depth, as the waves grow longer."""
-    columns, below, above = np.ceil([width / across, depth / down / 1.3, water / down]).astype(int)
+    columns, below, above = np.ceil([width / size, depth / size / 1.3, sea / size]).astype(int)
     corners, kind = [[0, -below], [width, above]], mesh.CellType.quadrilateral
     domain = mesh.create_rectangle(comm, corners, [columns, below + above], kind)
     row = domain.geometry.x[:, 1]
-    row[:] = row * np.where(row > 0, water / max(above, 1), depth / below * (1 - 0.3 * row / below) / 1.3)
+    row[:] = row * np.where(row > 0, sea / above, depth / below * (1 - 0.3 * row / below) / 1.3)
     return domain
 
 
@@ -60,9 +67,7 @@ def waves(size: float, ground: ib.Medium, wavelet: Callable, **options: Any) -> 
         for at in np.linspace(100, width - 100, 12 if args.data else 4)
     ]
     nodes = ib.Points(np.repeat([[at, 0] for at in x[2::5]], 3, axis=0), components=[0, 1, 2] * len(x[2::5]))
-    return ib.ElasticWaves(
-        section(size, size, sea), ground, guns, nodes, times, quantity="velocity", **options
-    )
+    return ib.ElasticWaves(section(size), ground, guns, nodes, times, quantity="velocity", **options)
 
 
 def signature(t: np.ndarray) -> np.ndarray:
@@ -74,14 +79,7 @@ def rms(values: np.ndarray) -> np.ndarray:
     return np.sqrt(np.mean(values**2, axis=-1, keepdims=True))
 
 
-pixels = mesh.create_rectangle(
-    comm, [[0, -depth], [width, 0]], [len(x) - 1, len(z) - 1], mesh.CellType.quadrilateral
-)
-raster, times, size = (
-    fem.functionspace(pixels, ("Lagrange", 1)),
-    np.arange(0, duration, 0.06 / peak),
-    400 / peak,
-)
+raster, times, size = rectangle(20, 20), np.arange(0, duration, 0.06 / peak), 400 / peak
 truth, start = medium("marine"), medium("smooth2")
 clean = waves(size / 2, truth, signature)()
 std = 0.05 * rms(clean)
@@ -91,8 +89,8 @@ model = waves(size, start, ib.ricker(peak), highest_frequency=2.2 * peak)
 # Sediments are thinly bedded, so the prior is as rough as well logs are. That of vs has scales that no wave resolves.
 beds = {"length": 120, "smoothness": 0.5, "anisotropy": np.diag([4.0, 1.0]), "density_std": 0.05}
 prior = {
-    name: start.prior(fem.functionspace(section(1.4 * h, h), ("Lagrange", 1)), **beds)[name]
-    for name, h in (("vs", 25), ("density", 50), ("vp_over_vs", 100))
+    name: start.prior(rectangle(1.4 * h, h), **beds)[name]
+    for name, h in (("vs", 28), ("density", 56), ("vp_over_vs", 112))
 }
 prior = ib.JointPrior(prior | {"wavelet": model.wavelet_prior(traces, std=std)})
 
@@ -109,14 +107,11 @@ for share in (0.55, 0.9, 1.4, 2.1):
     result = ib.find_map(posterior(share, point), start=result, stop_after=args.steps)
     point = result.point
 result = ib.laplace(
-    posterior(2.1, point), start=result, rtol=0.1, stop_after=8 * args.steps, budget=args.budget
+    posterior(2.1, point), start=result, rtol=0.1, stop_after=4 * args.steps, budget=args.budget
 )
 
-pixels, before, after = (
-    np.dstack(np.meshgrid(x, z)).reshape(-1, 2),
-    model(prior.mean),
-    model(result.map.point),
-)
+pixels = np.dstack(np.meshgrid(x, z)).reshape(-1, 2)
+before, after = model(prior.mean), model(result.map.point)
 fields = {"true vs": truth.vs, "start": start.vs, "MAP point": result.map.point["vs"]}
 fields["standard deviation of log vs"] = (errors := result.untransformed().std())["vs"]
 images = {name: ib.evaluate(field, pixels).reshape(len(z), -1) for name, field in fields.items()}
