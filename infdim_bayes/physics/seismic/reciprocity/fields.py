@@ -77,7 +77,9 @@ class Wavefields:
 
     @cached_property
     def _tape(self) -> Snapshot:
-        return Snapshot.tape(self._scheme, self._seismograms.has_mass, self.convolution.snapshots)
+        return Snapshot.tape(
+            self._scheme, self._seismograms.has_mass, self.convolution.snapshots, is_full=True
+        )
 
     def release(self) -> None:
         """Free the tape."""

@@ -32,7 +32,8 @@ class Snapshot(NamedTuple):
     The sums of products of the two kinds are the `Images`. Any axes before those named here count snapshots.
 
     Attributes:
-        strains: The filtered duals of the strains, or the strains, by group, point, entry and lane.
+        strains: The filtered duals of the strains, or the strains, by group, point, entry and lane. Without
+            attenuation a dual's first entry follows from the others, so only a *full* snapshot has it.
         inertia: The second difference of y, or u, by node and padded component. It has no nodes unless the density
             is inferred.
         drag: The sum of the moves before and after, or u, by damped node and padded component.
@@ -43,21 +44,21 @@ class Snapshot(NamedTuple):
     drag: np.ndarray
 
     @staticmethod
-    def shapes(scheme: Scheme, has_mass: bool) -> list[tuple[int, ...]]:
+    def shapes(scheme: Scheme, has_mass: bool, *, is_full: bool = False) -> list[tuple[int, ...]]:
         """Return those of one snapshot's arrays."""
         solid, (groups, points, _, lanes) = scheme.elements.solid, scheme.operator.solid.moduli.shape
+        omitted = not (is_full or len(scheme.operator.relaxation.rates))
         return [
-            (groups, points, strain_entries(solid.components), lanes),
+            (groups, points, strain_entries(solid.components) - omitted, lanes),
             (solid.count * has_mass, solid.width),
             (solid.first_in_layer - solid.first_damped, solid.width),
         ]
 
     @staticmethod
-    def tape(scheme: Scheme, has_mass: bool, count: int) -> "Snapshot":
+    def tape(scheme: Scheme, has_mass: bool, count: int, *, is_full: bool = False) -> "Snapshot":
         """Return room for so many snapshots."""
-        return Snapshot(
-            *(aligned_zeros(count, *each, dtype=scheme.dtype) for each in Snapshot.shapes(scheme, has_mass))
-        )
+        shapes = Snapshot.shapes(scheme, has_mass, is_full=is_full)
+        return Snapshot(*(aligned_zeros(count, *each, dtype=scheme.dtype) for each in shapes))
 
     def row(self, index: int) -> "Snapshot":
         """Return one snapshot of a tape."""
@@ -178,7 +179,7 @@ class Wave:
     def advance(self, stop: int) -> None:
         """Take the steps up to this one."""
         if stop > self.step:
-            self._run(stop, Visit(*[self._nothing] * 6), -1)
+            self._run(stop, Visit._make([self._nothing] * 6 + [0]), -1)
 
     def visit(
         self,
@@ -193,7 +194,7 @@ class Wave:
 
         Args:
             record: Where to put this wave's snapshot.
-            record_as_adjoint: Where to put the other kind.
+            record_as_adjoint: Where to put the other kind, which must be full.
             image: Another wave's snapshot, and the images to which to add its products with this adjoint wave.
             scatter: Another wave's snapshot, and the change of the medium that scatters it into this one.
         """
@@ -218,7 +219,9 @@ class Wave:
                 dim = damping.shape[1]
                 q[damped, :dim] -= np.einsum("nij,nj->ni", damping, drag[:, :dim]) / (2 * length)
         flat = (each.ravel() for each in (duals, strains, partner, sums, incident, changes))
-        self._run(step + 1, Visit(*flat), step)
+        taped = [each.shape[2] for each in (duals, partner, incident) if each is not self._nothing]
+        omitted = strain_entries(self.scheme.elements.dim) - taped[0] if taped else 0
+        self._run(step + 1, Visit._make([*flat, omitted]), step)
         if record:
             _, inertia, drag = record
             if len(inertia):

@@ -56,6 +56,7 @@ class Visit(NamedTuple):
         images: The sums that give the gradient in the two moduli.
         incident: The duals of another field, which the `changes` scatter into this one.
         changes: A change of the moduli.
+        omitted: 1 if all these duals lack their first entry, and otherwise 0.
     """
 
     duals: np.ndarray
@@ -64,6 +65,7 @@ class Visit(NamedTuple):
     images: np.ndarray
     incident: np.ndarray
     changes: np.ndarray
+    omitted: int
 
 
 class Upcoming(NamedTuple):
@@ -295,6 +297,18 @@ def make_solid_fluxes(dim: int) -> Any:
             for k in range(entries):
                 dual[k] += respond(given[k], gains[m, min(k, 1)], decays[m], own, k)
 
+    @subroutine(forceinline=True)
+    def recall(taped: np.ndarray, dual: np.ndarray) -> None:
+        """Load one point's dual from a tape. If that lacks the first entry, the normal entries give it."""
+        omitted = entries - len(taped)
+        for k in range(entries):
+            dual[k] = taped[max(k - omitted, 0)]
+        if omitted:
+            trace = zero_of(dual)
+            for i in range(dim):
+                trace += dual[1 + i]
+            dual[0] = (0.5 / (1 - dim)) * trace
+
     @subroutine
     def solid_fluxes(
         work: np.ndarray,
@@ -318,19 +332,16 @@ def make_solid_fluxes(dim: int) -> Any:
         is_uniform = filters.relaxations.shape[1] == 1
         gains = as_vectors(filters.relaxations, (groups, points, len(decays), 2))[0 if is_uniform else group]
         relaxed = as_vectors(relaxation_memory, (groups, points, len(decays), entries))[group]
-        of_strains, of_moduli = (groups, points, entries), (groups, points, 2)
-        duals, strains = (
-            as_vectors(visit.duals, of_strains)[group],
-            as_vectors(visit.strains, of_strains)[group],
-        )
-        partner, images = (
-            as_vectors(visit.partner, of_strains)[group],
-            as_vectors(visit.images, of_moduli)[group],
-        )
-        incident = as_vectors(visit.incident, of_strains)[group]
+        of_duals, of_moduli = (groups, points, entries - visit.omitted), (groups, points, 2)
+        duals = as_vectors(visit.duals, of_duals)[group]
+        strains = as_vectors(visit.strains, (groups, points, entries))[group]
+        partner = as_vectors(visit.partner, of_duals)[group]
+        images = as_vectors(visit.images, of_moduli)[group]
+        incident = as_vectors(visit.incident, of_duals)[group]
         changes = as_vectors(visit.changes, of_moduli)[group]
         local, inverse = local_like(tensor, square), local_like(tensor, square)
         spatial, strain = local_like(tensor, square), local_like(tensor, entries)
+        other = local_like(tensor, entries)
         for p in range(points):
             look_ahead(upcoming, modulus, p)
             fetch(tensor, inverses, p, local, inverse)
@@ -341,21 +352,23 @@ def make_solid_fluxes(dim: int) -> Any:
                 for k in range(entries):
                     strains[p, k] = strain[k]
             if is_visit and len(visit.partner):
+                recall(partner[p], other)
                 shear = images[p, 1]
                 for k in range(1, entries):
-                    shear += strain[k] * partner[p, k]
-                images[p, 0], images[p, 1] = images[p, 0] + strain[0] * partner[p, 0], shear
+                    shear += strain[k] * other[k]
+                images[p, 0], images[p, 1] = images[p, 0] + strain[0] * other[0], shear
             multiply(strain, stretches, filters.stretch_decay, memory, p)
             to_dual(strain)
             attenuate(strain, gains[0 if is_uniform else p], decays, relaxed[p])
             if is_visit and len(visit.duals):
-                for k in range(entries):
-                    duals[p, k] = strain[k]
+                for k in range(entries):  # an omitted entry is overwritten by the next
+                    duals[p, max(k - visit.omitted, 0)] = strain[k]
             for k in range(square):
                 spatial[k] = zero_of(spatial)
             add_stress(strain, modulus[p], spatial)
             if is_visit and len(visit.incident):
-                add_stress(incident[p], changes[p], spatial)
+                recall(incident[p], other)
+                add_stress(other, changes[p], spatial)
             to_fluxes(spatial, inverse, local)
             divide(local, stretches, memory, p, dim)
             for a in range(dim):
