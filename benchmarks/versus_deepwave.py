@@ -28,7 +28,7 @@ OURS = {
     },
     "3D": {
         "defaults": {"cells": [12, 8, 8]},
-        "tuned": {"cells": [11, 7, 7], "degree": 5} | UNCHECKED,
+        "tuned": {"cells": [9, 6, 5], "degree": 6, "layer": 1} | UNCHECKED,
     },
 }
 """The default meshes have cells of one shortest wavelength."""
