@@ -368,14 +368,16 @@ def test_a_doubt_about_multigrid_on_a_later_matrix_is_settled_by_factors(comm, a
 
 
 def test_multigrid_gives_way_where_it_is_slower_than_factors(comm, monkeypatch):
-    monkeypatch.setattr(selection, "outlook_of", lambda *_, **__: Outlook(fit=True, faster=False, max_rate=3))
+    """The limit is 16 iterations for 12 digits. Beyond this speed, their number depends on rounding errors."""
+    outlook = Outlook(fit=True, faster=False, max_rate=16 / 12)
+    monkeypatch.setattr(selection, "outlook_of", lambda *_, **__: outlook)
     domain = mesh.create_unit_square(comm, 24, 24)
     speed = fem.Constant(domain, 1.0)
     model = advection_model(domain, speed, "auto")
     assert solver_of(model, 0.0).method == "multigrid"
-    speed.value = 50.0
+    speed.value = 40.0
     assert solver_of(model, 0.0).is_direct
-    assert solver_of(advection_model(domain, speed, "iterative"), 0.0).backend.iterations > 36
+    assert solver_of(advection_model(domain, speed, "iterative"), 0.0).backend.iterations > 16
 
 
 def test_dirichlet_rows_stay_exact_in_any_units(comm):
