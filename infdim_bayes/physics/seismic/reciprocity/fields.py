@@ -11,7 +11,7 @@ from scipy import sparse
 from infdim_bayes.extend import Array
 from infdim_bayes.physics.seismic.medium import PARTS, chained
 from infdim_bayes.physics.seismic.reciprocity.convolution import Convolution
-from infdim_bayes.physics.seismic.solver.kernels.fluxes import strain_entries
+from infdim_bayes.physics.seismic.solver.kernels.cells import strain_entries
 from infdim_bayes.physics.seismic.solver.leapfrog import Probes, Snapshot, Wave, scale_for
 from infdim_bayes.physics.seismic.solver.scheme import Material, Scheme
 from infdim_bayes.physics.seismic.solver.shots import Seismograms, as_adjoint_loads, loads_of

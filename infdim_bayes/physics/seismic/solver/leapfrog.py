@@ -12,7 +12,8 @@ from scipy.sparse import csr_array
 
 from infdim_bayes.extend import Array
 from infdim_bayes.physics.seismic.solver.growth import Watch
-from infdim_bayes.physics.seismic.solver.kernels.fluxes import Visit, strain_entries
+from infdim_bayes.physics.seismic.solver.kernels.cells import strain_entries
+from infdim_bayes.physics.seismic.solver.kernels.fluxes import Visit
 from infdim_bayes.physics.seismic.solver.kernels.steps import ProbeArrays
 from infdim_bayes.physics.seismic.solver.scheme import Material, Matrices, Scheme, WaveOperator
 from infdim_bayes.physics.seismic.solver.spectral_elements import ungrouped

@@ -5,12 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infdim_bayes.extend import Array
-from infdim_bayes.physics.seismic.solver.kernels.fluxes import (
-    Filters,
-    strain_entries,
-    stretch_memories,
-    trapezoidal_filter,
-)
+from infdim_bayes.physics.seismic.solver.kernels.cells import strain_entries
+from infdim_bayes.physics.seismic.solver.kernels.filters import Filters, stretch_memories, trapezoidal_filter
 from infdim_bayes.physics.seismic.solver.kernels.steps import Coefficients, Field, Links, Phase
 from infdim_bayes.physics.seismic.solver.layer import depths
 from infdim_bayes.physics.seismic.solver.spectral_elements import PhaseElements, SpectralElements, grouped

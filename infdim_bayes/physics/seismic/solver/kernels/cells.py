@@ -20,6 +20,11 @@ def padded_width(components: int) -> int:
     return components + (components == 3)
 
 
+def strain_entries(dim: int) -> int:
+    """Return the length of a solid's strain."""
+    return 1 + dim * (dim + 1) // 2
+
+
 def _make_along_axis(matrix: np.ndarray, dim: int, components: int, axis: int, adds: bool) -> Any:
     """Return the subroutine `along_axis`, for arrays by point and component. In 2D, that for z is never compiled.
 

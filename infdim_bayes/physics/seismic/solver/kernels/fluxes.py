@@ -4,11 +4,7 @@ In a solid the *strain* is a list: div u, the normal strains, and the engineerin
 twice each normal strain less twice div u, and the same shear strains. The elastic energy of two fields is then the P
 modulus times the product of the first entries of one's strain and the other's dual, plus the shear modulus times the
 sum of the other products. In water the strain is the gradient of the pressure, and the modulus is 1 / density.
-
-The absorbing layer stretches the first reference axes of its cells by factors s = 1 + d / (alpha + i omega). So the
-derivative and the flux along such an axis are divided by its s, and the strain between them is multiplied by every s.
-Attenuation multiplies the dual by 1 - sum of w r / (r + i omega). All these are filters in time, which the trapezoidal
-rule realises with one `memory` each. Since filters commute, the discrete operator is symmetric.
+The absorbing layer and attenuation act on these through `filters`.
 """
 
 from functools import cache
@@ -16,32 +12,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from infdim_bayes.physics.seismic.solver.kernels.cells import padded_width
+from infdim_bayes.physics.seismic.solver.kernels.cells import padded_width, strain_entries
+from infdim_bayes.physics.seismic.solver.kernels.filters import (
+    Filters,
+    make_stretching,
+    respond,
+    stretch_memories,
+)
 from infdim_bayes.runtime.compilation import subroutine
 from infdim_bayes.runtime.simd import as_vectors, local_like, prefetch, zero_of
 
 _POINTS_AHEAD = 8
 """The Jacobians of bent cells are fetched this many points early, which saved a tenth of a step in 3D."""
 _SHEAR_AXES = np.array([[0, 1], [0, 2], [1, 2]])
-
-
-class Filters(NamedTuple):
-    """These are the coefficients of the cells' filters. The cell is the last axis of all that have one.
-
-    Attributes:
-        slots: The group g has a slot for each stretched axis: those from `slots[g]` up to `slots[g + 1]`.
-        stretches: The gain of s, and the gain and the decay of 1 / s, by slot and point.
-        stretch_decay: The decay of s, which is the same everywhere.
-        relaxations: The gains of the mechanisms of attenuation, by group, point, mechanism and modulus. If Q is
-            uniform, the first two axes have one entry.
-        relaxation_decays: Their decays. There are none without attenuation.
-    """
-
-    slots: np.ndarray
-    stretches: np.ndarray
-    stretch_decay: float
-    relaxations: np.ndarray
-    relaxation_decays: np.ndarray
 
 
 class Visit(NamedTuple):
@@ -74,30 +57,6 @@ class Upcoming(NamedTuple):
     u: np.ndarray
     q: np.ndarray
     nodes: np.ndarray
-
-
-def strain_entries(dim: int) -> int:
-    """Return the length of a solid's strain."""
-    return 1 + dim * (dim + 1) // 2
-
-
-def stretch_memories(dim: int, components: int) -> int:
-    """Return how many memories a point has for each stretched axis."""
-    return 2 * components + (dim if components == 1 else strain_entries(dim) - 1)
-
-
-def trapezoidal_filter(residue: Any, pole: Any, step: float) -> tuple[Any, Any]:
-    """Return the gain and the decay with which `respond` realises residue / (pole + i omega)."""
-    return residue * step / (2 + pole * step), (2 - pole * step) / (2 + pole * step)
-
-
-@subroutine(forceinline=True, fastmath={"contract"})
-def respond(value: Any, gain: Any, decay: Any, memory: np.ndarray, k: int) -> Any:
-    """Return a filter's response to its next value, and advance its `memory[k]`."""
-    scaled = gain * value
-    response = scaled + memory[k]
-    memory[k] = decay * response + scaled
-    return response
 
 
 def _make_maps(dim: int, components: int) -> tuple[Any, Any, Any]:
@@ -157,33 +116,6 @@ def _make_look_ahead(dim: int) -> Any:
             prefetch(moduli, 2 * (points + p) + k)
 
     return look_ahead
-
-
-def _make_stretching(dim: int, components: int) -> tuple[Any, Any]:
-    """Return the subroutines of the layer. Their `stretches` and `memory` go by stretched axis and point."""
-    entries = stretch_memories(dim, components) - 2 * components
-
-    @subroutine(forceinline=True)
-    def divide(local: np.ndarray, stretches: np.ndarray, memory: np.ndarray, p: int, first: int) -> None:
-        """Divide the derivatives or the fluxes along each stretched axis by its s, with the memories from `first`."""
-        for a in range(dim):
-            if a < len(stretches):
-                gain, decay, own = stretches[a, p, 1], stretches[a, p, 2], memory[a, p]
-                for i in range(components):
-                    local[a * components + i] += respond(
-                        local[a * components + i], gain, decay, own, first + i
-                    )
-
-    @subroutine(forceinline=True)
-    def multiply(values: np.ndarray, stretches: np.ndarray, decay: float, memory: np.ndarray, p: int) -> None:
-        """Multiply the last entries of a strain by every s."""
-        for a in range(len(stretches)):
-            gain, own = stretches[a, p, 0], memory[a, p]
-            for k in range(entries):
-                place = len(values) - entries + k
-                values[place] += respond(values[place], gain, decay, own, 2 * components + k)
-
-    return divide, multiply
 
 
 def _make_hookes_law(dim: int) -> tuple[Any, Any, Any]:
@@ -282,7 +214,7 @@ def make_solid_fluxes(dim: int) -> Any:
     """Return the subroutine for any group of a solid."""
     entries, square, memories = strain_entries(dim), dim * dim, stretch_memories(dim, dim)
     fetch, to_gradient, to_fluxes = _make_maps(dim, dim)
-    divide, multiply = _make_stretching(dim, dim)
+    divide, multiply = make_stretching(dim, dim)
     to_strain, to_dual, add_stress = _make_hookes_law(dim)
     look_ahead = _make_look_ahead(dim)
 
@@ -383,7 +315,7 @@ def make_water_fluxes(dim: int) -> Any:
     """Return the subroutine for any group of water."""
     square, memories = dim * dim, stretch_memories(dim, 1)
     fetch, to_gradient, to_fluxes = _make_maps(dim, 1)
-    divide, multiply = _make_stretching(dim, 1)
+    divide, multiply = make_stretching(dim, 1)
 
     @subroutine
     def water_fluxes(

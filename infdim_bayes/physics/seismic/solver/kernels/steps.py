@@ -19,14 +19,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from infdim_bayes.physics.seismic.solver.kernels.cells import make_differentiate, make_integrate, padded_width
+from infdim_bayes.physics.seismic.solver.kernels.filters import Filters, respond
 from infdim_bayes.physics.seismic.solver.kernels.fluxes import (
-    Filters,
     Upcoming,
     Visit,
     make_elastic_fluxes,
     make_solid_fluxes,
     make_water_fluxes,
-    respond,
 )
 from infdim_bayes.runtime.compilation import kernel, subroutine
 from infdim_bayes.runtime.simd import FLUSH_TO_ZERO, in_lanes, local_like, swap_control_word
