@@ -29,6 +29,11 @@ def soft_layer(contrast: float, depth: float) -> Callable:
     return lambda x: np.where(x[-1] > -depth, 1.0, contrast)
 
 
+def slope(*rises: float) -> Callable:
+    """The warp that tilts the top and the bottom of a box, and leaves its sides upright."""
+    return lambda x: np.vstack([x[:-1], x[-1] + np.array(rises) @ x[:-1]])
+
+
 def rough(std: float, seed: int = 0) -> Callable:
     """A log-normal field with the median 1.5 and wavelengths of 1 and more."""
     random = np.random.default_rng(seed)
@@ -176,6 +181,7 @@ CUBE = Case((8, 4, 3), 0.5, (1.1, 1.1, -0.2), (7.5, 1, 0), free=1, options={"deg
 ECHOES = {
     "open": Case(),
     "grazing": Case(source=(2.1, -0.5), last=(23, -0.5)),
+    "receivers on a side": replace(SMALL, size=0.4, free=0),
     "thin slab": Case((40, 2), source=(2.1, -1.1), last=(39, -0.8), size=0.6),
     "Rayleigh waves": SURFACE,
     "shallow half-space": replace(SURFACE, extent=(24, 2)),
@@ -192,10 +198,13 @@ ECHOES = {
     "graded cells": replace(SMALL, size=0.5, warp=lambda x: x - 0.6 * np.clip(x, -1, 1)),
     "sheared cells": replace(SMALL, size=0.4, free=0, warp=lambda x: x + np.outer([0.4, 0], x[1])),
     "sides that lean by 6 degrees": replace(SMALL, size=0.5, warp=lambda x: x + np.outer([0.1, 0], x[1])),
+    "a slope of 10 degrees": replace(SMALL, size=0.5, warp=slope(0.18)),
+    "a slope of 35 degrees": replace(SMALL, size=0.4, warp=slope(0.7)),
     "degree 2": replace(SMALL, size=0.125, options={"degree": 2}),
     "degree 3": replace(SMALL, size=0.3, options={"degree": 3}),
     "degree 6": replace(SURFACE, size=1, options={"degree": 6}),
     "3D": CUBE,
+    "3D, with a slope": replace(CUBE, warp=slope(0.2, -0.15)),
 }
 
 
@@ -203,6 +212,11 @@ def disc(x: np.ndarray) -> np.ndarray:
     """Round the box of `SMALL` off to a disc."""
     a, b = x[0] / 3 - 1, x[1] / 2 + 1
     return 2 * np.array([a * np.sqrt(1 - b**2 / 2), b * np.sqrt(1 - a**2 / 2)])
+
+
+def hills(x: np.ndarray) -> np.ndarray:
+    """Bend a box, so that its top meets each side at a slope that varies along the side."""
+    return x + np.outer([0, 0, 1], 0.3 * x[0] + 0.15 * np.sin(1.5 * x[0] + 2 * x[1]))
 
 
 LONG_RUNS = {
@@ -225,10 +239,15 @@ LONG_RUNS = {
     "topography": replace(SMALL, warp=lambda x: x + np.outer([0, 0.5], np.sin(x[0]) * (1 + x[1] / 4))),
     "sheared cells": replace(SMALL, free=0, warp=lambda x: x + np.outer([0.4, 0], x[1])),
     "sides that lean by 6 degrees": replace(SMALL, warp=lambda x: x + np.outer([0.1, 0], x[1])),
+    "a slope of 35 degrees": replace(SMALL, warp=slope(0.7)),
+    "a soft layer on a slope": replace(
+        SMALL, vs=lambda x: soft_layer(2, 4 / 3)(slope(-0.4)(x[:2])), warp=slope(0.4)
+    ),
     "graded cells": replace(SMALL, warp=lambda x: np.array([x[0], x[1] * (0.2 - x[1] / 5)])),
     "disc": replace(SMALL, free=0, warp=disc, source=(2.1, -1.2), last=(5, -1)),
     "fine mesh": replace(SMALL, extent=(1, 0.6), size=0.1, source=(0.3, -0.1), last=(0.9, 0)),
     "3D": replace(CUBE, extent=(2, 2, 4 / 3), last=(1.9, 1, 0)),
+    "3D, with hills": replace(CUBE, extent=(2, 2, 4 / 3), last=(1.9, 1, -0.1), warp=hills),
 }
 
 COARSE = {"degree": 4, "highest_frequency": 0.3}

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 from exact_waves import Solid, seismograms, unbounded
 from mpi4py import MPI
-from wave_layer import COARSE, ECHOES, LONG_RUNS, RICKER, SMALL, Case, echoes, energies
+from wave_layer import COARSE, ECHOES, LONG_RUNS, RICKER, SMALL, Case, echoes, energies, slope
 
 import infdim_bayes as ib
-from infdim_bayes.physics.seismic.solver import absorption
+from infdim_bayes.physics.seismic.solver import absorption, layer
 
 
-def test_waves_that_graze_a_side_are_those_of_an_unbounded_solid():
-    case = replace(ECHOES["grazing"], size=0.5)
+@pytest.mark.parametrize(
+    "case", [replace(ECHOES["grazing"], size=0.5), ECHOES["receivers on a side"]], ids=["far", "near"]
+)
+def test_waves_that_graze_a_side_are_those_of_an_unbounded_solid(case):
     model, offsets = case.model(MPI.COMM_SELF, degree=4), case.places()[1:] - case.source
     exact = seismograms(
         lambda s: unbounded(Solid(1.8, 1, 2), offsets, np.array([0.5, 0.8]), s), RICKER, model.times, 2.0, 1
@@ -31,7 +33,16 @@ def test_two_cells_absorb_rayleigh_waves_however_fine_the_mesh(size):
     assert echoes(case.model(MPI.COMM_SELF, degree=4, layer=0)()[0], reference)[0] > 0.03
 
 
-@pytest.mark.parametrize("name", ["open", "free surface", "soft layer, 1 : 5"])
+@pytest.mark.parametrize("name", ["sides that lean by 6 degrees", "a slope of 10 degrees"])
+def test_the_layer_continues_a_surface_that_meets_a_side_at_a_slant(monkeypatch, name):
+    case = ECHOES[name]
+    reference = case.reference(MPI.COMM_SELF, 4)
+    assert echoes(case.model(MPI.COMM_SELF, degree=4)()[0], reference)[0] < 0.002
+    monkeypatch.setattr(layer, "MAX_LEAN", 0.0)
+    assert echoes(case.model(MPI.COMM_SELF, degree=4)()[0], reference)[0] > 0.015
+
+
+@pytest.mark.parametrize("name", ["open", "free surface", "soft layer, 1 : 5", "a slope of 35 degrees"])
 def test_the_energy_leaves_and_does_not_return(name):
     assert energies(LONG_RUNS[name].model(MPI.COMM_SELF, **COARSE), 20_000)[-500:].max() < 1e-6
 
@@ -58,8 +69,12 @@ def test_waves_that_grow_without_their_damping_are_refused(monkeypatch, name, da
 @pytest.mark.split
 @pytest.mark.parametrize(
     "case",
-    [Case((14, 2 / 3), source=(0.5, -0.3), last=(13.5, -0.3)), LONG_RUNS["soft layer, 1 : 8"]],
-    ids=["grazing", "guide"],
+    [
+        Case((14, 2 / 3), source=(0.5, -0.3), last=(13.5, -0.3)),
+        LONG_RUNS["soft layer, 1 : 8"],
+        replace(SMALL, warp=slope(0.4)),
+    ],
+    ids=["grazing", "guide", "slope"],
 )
 def test_the_layer_does_not_depend_on_the_ranks(comm, case):
     shared, alone = (replace(case, duration=5).model(each, **COARSE) for each in (comm, MPI.COMM_SELF))

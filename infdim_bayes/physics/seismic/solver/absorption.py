@@ -24,12 +24,21 @@ from infdim_bayes.fem.geometry.cell_maps import Indices
 from infdim_bayes.physics.seismic.solver.layer import Side
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 
-LAYER_NODES = 8, 40
-"""By default the layer's depth in nodes is in this range, rounded up to whole cells and to at least two of them."""
-GRAZING = 4.0
-"""Within that range it is so deep that no echo's path runs more than this many times as far along it as across.
+LAYER_NODES = 8, 12, 40
+"""By default the layer has the first depth in nodes, or from the second to the third if the waves graze it.
 
-With two cells in place of those, the echoes of the cases "grazing" and "thin slab" were over twice as large.
+Each is rounded up to whole cells, and to at least two of them.
+"""
+GRAZING = 3.0
+"""Waves graze a side if an echo's path runs more than this many times as far along it as across it, in the mesh.
+
+The layer then makes up the difference. One of 8 nodes serves only a path that is too long by less than the layer's
+depth. With twice that, it left echoes of 1.2 % on the side itself, where 12 nodes left 0.1 %.
+"""
+QUADRATIC_NODES = 5.0
+"""Up to degree 2, the layer has so many nodes times the largest vp / vs along the sides, within the same upper limit.
+
+Such cells follow the stretch poorly. With 8 nodes, they left errors of 1.4 % at vp / vs = 2.5, and of 3.7 % at 6.
 """
 THICKNESS = 0.19
 """On a fine mesh, the layer's cells are this many shortest wavelengths thick, times the degree less 1.3.
@@ -132,11 +141,20 @@ def guided_depths(points: Quadrature, speeds: CellSpeeds, is_water: np.ndarray, 
     return SOFT_LAYER_NODES * np.array(is_soft, int)
 
 
-def layer_cells(points: Quadrature, absorption: Absorption, sides: list[Side], guided: Indices) -> int:
+def layer_cells(
+    points: Quadrature, absorption: Absorption, speeds: CellSpeeds, sides: list[Side], guided: Indices
+) -> int:
     """Return the depth of the layer in cells, given the `guided_depths`. The call is collective."""
     if absorption.layer is not None:
         return absorption.layer
-    least, most = (max(-(-max([each, *guided]) // points.degree), 2) for each in LAYER_NODES)
+    needed = list(guided)
+    if points.degree <= 2:
+        ratios = speeds.fastest / speeds.slowest
+        needed += [
+            min(round(QUADRATIC_NODES * points.largest(ratios[side.cells])), LAYER_NODES[-1])
+            for side in sides
+        ]
+    least, grazed, most = (max(-(-max([each, *needed]) // points.degree), 2) for each in LAYER_NODES)
     if not sides:
         return least
     on = [
@@ -145,10 +163,11 @@ def layer_cells(points: Quadrature, absorption: Absorption, sides: list[Side], g
     walls, thickness = _gathered(points, np.concatenate(on)), min(side.thickness for side in sides)
     sources, receivers = absorption.paths
     # An echo turns near the middle of its path, and beyond the wall.
-    beyond = np.linalg.norm(receivers - sources, axis=1) / (2 * GRAZING)
-    is_long = beyond > least * thickness
-    beyond = beyond[is_long] - KDTree(walls).query((sources + receivers)[is_long] / 2)[0]
-    return int(np.clip(np.ceil(beyond.max(initial=0) / thickness), least, most))
+    halves = np.linalg.norm(receivers - sources, axis=1) / 2
+    is_long = halves > least * thickness
+    distances = KDTree(walls).query((sources + receivers)[is_long] / 2)[0]
+    excess = (halves[is_long] - GRAZING * distances).max(initial=0) / thickness
+    return least if excess <= least else int(np.clip(np.ceil(excess / GRAZING), grazed, most))
 
 
 def profiles(
@@ -204,7 +223,7 @@ def dashpots(
     velocity and the S impedance on the tangential one. The call is collective.
     """
     dim, size = points.dim, len(points.weights)
-    chosen = [(np.flatnonzero(each), face) for each, face in zip(absorbs.T, points.faces, strict=True)]
+    chosen = points.faces_where(absorbs)
     on = np.concatenate([(cells[:, None] * size + face.points).ravel() for cells, face in chosen])
     damped, matrices = [on[:0]], [np.zeros((0, 2, dim, dim))]
     if not has_layer:

@@ -1,10 +1,11 @@
-"""The cells of the absorbing layer, which are extruded from the absorbing faces of the mesh along their normals.
+"""The cells of the absorbing layer, which are extruded from the absorbing faces of the mesh.
 
 The absorbing boundary falls into *sides*, which meet at sharp edges. The sides are extruded one after another, each
 together with the flanks that the earlier ones turn towards it, which fills the edges and the corners. Each point of
-the layer takes the medium of the point of the mesh from which it came. Along a plane side the layer is the mesh's exact
-continuation, if it meets any free surface at a right angle. Along a curved one it ignores the curvature, and so
-reflects about the wavelength over 25 radii.
+the layer takes the medium of the point of the mesh from which it came. A side is extruded along its normal, or along
+the free surface that it meets, since a kink in that surface would reflect. Along a plane side the layer is then the
+mesh's exact continuation. Along a curved one it ignores the curvature, and so reflects about the wavelength over 25
+radii.
 """
 
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from infdim_bayes.physics.seismic.solver.quadrature import Face, Geometry, Quadr
 
 SHARP = np.cos(np.radians(50))
 """Two faces meet at a sharp edge if the product of their normals is below this."""
+MAX_LEAN = np.radians(40)
+"""The layer follows a free surface that leaves a side within this angle of its normal."""
 DEPTH_BITS = 7
 """A point's `code` holds its depth in nodes beyond each side, in so many bits."""
 MAX_SIDES = 9
@@ -86,7 +89,7 @@ def find_sides(
     labels, total = _sides_of_faces(points, geometry, nodes, absorbs)
     sides = []
     for side in range(total):
-        faces = [(np.flatnonzero(labels[:, k] == side), face) for k, face in enumerate(points.faces)]
+        faces = points.faces_where(labels == side)
         across = np.concatenate([geometry.inverses_on(*each)[:, 0, each[1].axis] for each in faces])
         across = np.concatenate(points.comm.allgather(across))
         extents = 1 / np.linalg.norm(across, axis=1)
@@ -96,9 +99,13 @@ def find_sides(
 
 
 def extrude(
-    points: Quadrature, geometry: Geometry, nodes: Indices, sides: list[Side], count: int
+    points: Quadrature, geometry: Geometry, nodes: Indices, sides: list[Side], is_free: np.ndarray, count: int
 ) -> LayerCells:
-    """Return this rank's part of a layer that is `count` cells deep beyond these sides. The call is collective."""
+    """Return this rank's part of a layer that is `count` cells deep beyond these sides. The call is collective.
+
+    Args:
+        is_free: Whether each face of each cell lies on a free surface.
+    """
     shape, dim = nodes.shape, points.dim
     own = LayerCells(
         geometry,
@@ -107,11 +114,14 @@ def extrude(
         np.full((len(nodes), dim), -1),
     )
     blocks: list[LayerCells] = []
+    surface = _normals(points, geometry, nodes, points.faces_where(is_free))
     for side, (chosen, thickness, _) in enumerate(sides):
-        normals = _normals(points, geometry, nodes, chosen)
+        directions = _directions(points, _normals(points, geometry, nodes, chosen), surface)
         bases = [(own, *each) for each in chosen]
         bases += [
-            (block, _flanks(block, face, nodes, normals), face) for block in blocks for face in points.faces
+            (block, _flanks(block, face, nodes, directions), face)
+            for block in blocks
+            for face in points.faces
         ]
         blocks += [
             _extruded(
@@ -119,7 +129,7 @@ def extrude(
                 block,
                 cells,
                 face,
-                thickness * normals[_base_nodes(block, cells, face, nodes)],
+                thickness * directions[_base_nodes(block, cells, face, nodes)],
                 side,
                 count,
             )
@@ -143,11 +153,31 @@ def _normals(
     return sums / np.maximum(np.linalg.norm(sums, axis=1, keepdims=True), 1e-300)
 
 
-def _flanks(block: LayerCells, face: Face, nodes: Indices, normals: Array) -> Indices:
-    """Return the cells whose face stands on a convex edge of the side with these normals."""
+def _directions(points: Quadrature, normals: Array, surface: Array) -> Array:
+    """Return the direction of the layer at each node of a side, given its normals and those of the free surface.
+
+    It is the normal plus the tangential part of one vector, so that it is constant along a plane side. That vector is
+    fitted by least squares to make the direction lie in the free surface where the two meet. The call is collective.
+    """
+    owned = slice(points.space.dofmap.index_map.size_local)
+    meets = normals[owned].any(axis=1) & surface[owned].any(axis=1)
+    side, free = (np.concatenate(points.comm.allgather(each[owned][meets])) for each in (normals, surface))
+    sines = (side * free).sum(axis=1)
+    is_followed = np.abs(sines) < np.sin(MAX_LEAN)
+    if np.abs(sines[is_followed]).max(initial=0) < 1e-9:
+        return normals
+    # A component that the edge hardly determines is left at zero.
+    lean = np.linalg.lstsq((free - sines[:, None] * side)[is_followed], -sines[is_followed], rcond=0.5)[0]
+    tangents = normals.any(axis=1, keepdims=True) * lean - (normals @ lean)[:, None] * normals
+    lengths = np.linalg.norm(tangents, axis=1, keepdims=True)
+    return normals + tangents / np.maximum(lengths / np.tan(MAX_LEAN), 1)
+
+
+def _flanks(block: LayerCells, face: Face, nodes: Indices, directions: Array) -> Indices:
+    """Return the cells whose face stands on a convex edge of the side that is extruded in these directions."""
     cells = np.flatnonzero(block.sides[:, face.axis] < 0)
     outward = block.geometry.areas(cells, face, 1.0)
-    alignment = (outward * normals[_base_nodes(block, cells, face, nodes)]).sum(axis=-1)
+    alignment = (outward * directions[_base_nodes(block, cells, face, nodes)]).sum(axis=-1)
     return cells[(alignment > 0.1 * np.linalg.norm(outward, axis=-1)).all(axis=1)]
 
 

@@ -139,6 +139,10 @@ class Quadrature:
         """Return the largest of the values on all ranks."""
         return float(self.comm.allreduce(np.asarray(values, float).max(initial=-np.inf), MPI.MAX))
 
+    def faces_where(self, is_chosen: np.ndarray) -> list[tuple[Indices, Face]]:
+        """Return each of the `faces` with the cells in which it is chosen, given that by cell and face."""
+        return [(np.flatnonzero(each), face) for each, face in zip(is_chosen.T, self.faces, strict=True)]
+
     def boundary(self, geometry: Geometry, absorbing: Any) -> tuple[np.ndarray, np.ndarray]:
         """Return which `faces` of each cell absorb, and which are free. The call is collective."""
         topology, dim = self.mesh.topology, self.dim

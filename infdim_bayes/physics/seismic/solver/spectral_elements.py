@@ -205,10 +205,10 @@ class SpectralElements:
         allowed = thicknesses(points, absorption, speeds)
         sides = find_sides(points, geometry, in_mesh, absorbs & (absorption.layer != 0), allowed)
         guided = guided_depths(points, speeds, is_water, sides)
-        self.layer = layer_cells(points, absorption, sides, guided)
+        self.layer = layer_cells(points, absorption, speeds, sides, guided)
         if self.layer * points.degree >= 2**DEPTH_BITS:
             raise InputError(f"the layer may be {(2**DEPTH_BITS - 1) // points.degree} cells deep at most")
-        layer = extrude(points, geometry, in_mesh, sides, self.layer)
+        layer = extrude(points, geometry, in_mesh, sides, is_free, self.layer)
         self.profiles = profiles(points, absorption, speeds, sides, guided, self.layer)
         self.nodes = nodes = Nodes(points, in_mesh, layer)
         self.phases = self.solid, self.water = [
