@@ -142,6 +142,18 @@ def test_the_coarsest_mesh_of_a_harder_case(comm, name):
     assert_within_one_percent(comm, CASES[name], 5)
 
 
+def test_the_layer_of_quadratic_cells_takes_a_soft_solid(comm):
+    assert_within_one_percent(comm, replace(CASES["half-space, vp/vs 6"], reach=4), 2)
+
+
+def test_the_samples_do_not_alias_the_ringing_of_a_fine_grid(comm):
+    """The wavelet's tiny onset rings the grid. An explosion and the acceleration both magnify that."""
+    case = replace(CASES["explosion"], reach=4, quantity="acceleration")
+    filtered, raw = (case.errors(case.model(comm, 0.25, degree=5, lowpass=each)) for each in (True, False))
+    assert filtered.max() < 0.01
+    assert raw.max() > 0.05
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["3D, Q 20", "3D, sea"])
 def test_the_coarsest_mesh_in_3d(comm, name):

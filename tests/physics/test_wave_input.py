@@ -57,6 +57,7 @@ def test_bad_options(comm):
         ("layer", [-1, 1.5, 10**4, "pml"]),
         ("headroom", [0.9, np.inf]),
         ("precision", ["half", np.float32, None]),
+        ("lowpass", ["no", 2.5, None]),
         ("quantity", ["strain"]),
         ("memory", [0, "2 GB"]),
         ("sponge", [-1, "wide"]),

@@ -94,7 +94,14 @@ class Discretization:
         """Put a survey on these elements. The call is collective."""
         given = self.experiment
         return Acquisition(
-            self.elements, survey, times, given.derivative, tape_rate, given.memory, given.counts
+            self.elements,
+            survey,
+            times,
+            given.derivative,
+            tape_rate,
+            given.lowpass,
+            given.memory,
+            given.counts,
         )
 
     @property

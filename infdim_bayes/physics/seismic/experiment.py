@@ -46,6 +46,7 @@ class Experiment:
     sponge: float
     headroom: float
     precision: str
+    lowpass: bool
     memory: float
     counts: Counts = field(default_factory=Counts)
 

@@ -33,6 +33,7 @@ EARLIER_DEFAULTS = {
     "layer": (None, 0),
     "headroom": (1, 1.5),
     "precision": ("auto", "double"),
+    "lowpass": (True, False),
 }
 """These arguments have a default, and a value that gives the map which earlier releases built by default."""
 DEFAULT_MEMORY = 2**31
@@ -73,6 +74,7 @@ class ElasticWaves(TraceModel):
         headroom: The step is stable for speeds this many times the medium's. Faster media take shorter steps.
         precision: "single" also sums gradients at the rate that the band needs, to about 1e-4, and "double" at every
             step. "auto" is single, except where an algorithm needs exact derivatives.
+        lowpass: Whether the traces leave out the grid's own ringing, which lies far above the wavelets' band.
         memory: The bytes on each rank for what a gradient keeps of the forward field.
 
     Attributes:
@@ -104,6 +106,7 @@ class ElasticWaves(TraceModel):
         wavelet_span: tuple[float, float] | None = None,
         headroom: float = 1.0,
         precision: Literal["auto", "single", "double"] = "auto",
+        lowpass: bool = True,
         memory: float = DEFAULT_MEMORY,
     ) -> None:
         kind = mesh.topology.cell_type.name if isinstance(mesh, Mesh) else type(mesh).__name__
@@ -116,6 +119,7 @@ class ElasticWaves(TraceModel):
         for name, given, choices in (
             ("quantity", quantity, tuple(QUANTITIES)),
             ("precision", precision, PRECISIONS),
+            ("lowpass", lowpass, (True, False)),
         ):
             if given not in choices:
                 raise InputError(f"{name} must be one of {choices}, not {given!r}")
@@ -148,6 +152,7 @@ class ElasticWaves(TraceModel):
             sponge and positive_number("sponge", sponge),
             headroom,
             precision,
+            lowpass,
             positive_number("memory", memory),
         )
         self._limit = (

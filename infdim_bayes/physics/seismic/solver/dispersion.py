@@ -17,8 +17,9 @@ from infdim_bayes.extend import Array
 from infdim_bayes.linalg.blocks import slices
 
 FADE_STEPS = 5
-"""After the last sample, wavelets fade out with this standard deviation, in steps, or the stride if that is longer.
+"""After the last sample, wavelets fade out with at least this standard deviation, in steps.
 
+It is longer if the snapshots or the low-pass filter would otherwise feel the fading.
 For a ramp, the fading changes the traces by 2e-6 at 1 step, and by under 1e-10 from 3 steps on.
 """
 NEGLECTED_ENERGY = (1e-4, 1e-3)
@@ -26,6 +27,14 @@ NEGLECTED_ENERGY = (1e-4, 1e-3)
 
 The first gives the usual rule for a Ricker wavelet, of 2.5 times its peak frequency.
 """
+LOWPASS = 4.0, 0.8
+"""The samples' low-pass filter is erfc((f - a) / b) / 2, with these a and b in units of the highest frequency passed.
+
+It keeps the band to 1e-7. Far above the band the grid rings, and the samples would alias that. The onset of Ricker's
+wavelet, at 2e-5 of its peak, is enough: without the filter it left errors of 9 % in the traces of an explosion in 3D.
+"""
+LOWPASS_REACH = 1.4
+"""The filter looks so many periods of the highest frequency passed ahead. Its envelope has then fallen to 4e-6."""
 TAPE_MARGIN = 8
 """A wave between its snapshots is interpolated from so many on each side, by a sinc under a Gaussian."""
 MAX_SAMPLER_BYTES = 2**30
@@ -65,20 +74,25 @@ class TimeSteps:
     Args:
         times: Those of the samples.
         wavelets: Those of the sources.
+        passed: The highest frequency that the samples must keep unchanged, which may be infinite.
         step: The length of a step.
         stride: The number of steps from one snapshot to the next.
 
     Attributes:
         start: The time of step 0, which is 0 or the first sample's if that is earlier.
-        recorded: The number of steps that the samples need. They go on until the Bessel functions have decayed.
+        recorded: The number of steps that the samples need. They go on until the Bessel functions and the filter have
+            decayed.
         steps: The number that derivatives need, for which they go on for some more snapshots.
         visits: The steps of the snapshots.
     """
 
-    def __init__(self, times: Array, wavelets: Sequence[Wavelet], step: float, stride: int = 1) -> None:
+    def __init__(
+        self, times: Array, wavelets: Sequence[Wavelet], passed: float, step: float, stride: int = 1
+    ) -> None:
         self.step, self.stride, self.start = step, stride, min(times[0], 0.0)
         self._times, self._wavelets, self._last = times, wavelets, (times[-1] - self.start) / step
-        self.recorded = int(self._last + 4.5 * self._last ** (1 / 3)) + 5
+        self._passed, reach = passed, LOWPASS_REACH / (passed * step)
+        self.recorded = int(self._last + max(4.5 * self._last ** (1 / 3), reach)) + 5
         self.steps = max(self.recorded, int(self._last) + TAPE_MARGIN * stride * (stride > 1)) + 1
         self.visits = range(0, self.steps, stride)
         if 8 * self.steps * len(times) > MAX_SAMPLER_BYTES:
@@ -86,7 +100,7 @@ class TimeSteps:
                 f"{len(times):,} samples times {self.steps:,} steps pass the limit of {MAX_SAMPLER_BYTES // 8:,}; "
                 "take fewer samples. Four for the shortest period are enough"
             )
-        self._fade = max(FADE_STEPS, stride)
+        self._fade = max(FADE_STEPS, stride, int(reach / 4))
         self._length = 2 * fft.next_fast_len(self.steps + 12 * self._fade, real=True)
         self._angles = np.pi * np.arange(self._length // 2 + 1) / self._length
         self._samplers: dict[tuple[int, bool], Array] = {}
@@ -112,7 +126,10 @@ class TimeSteps:
         is_smooth &= self.stride > 1
         if (derivative, is_smooth) not in self._samplers:
             rates, matrix = 2 * np.sin(self._angles) / self.step, np.zeros((len(self._times), self.steps))
-            gains, count = rates**derivative, self.steps - 1 if is_smooth else self.recorded
+            gains = (
+                rates**derivative * erfc((rates / (2 * np.pi * self._passed) - LOWPASS[0]) / LOWPASS[1]) / 2
+            )
+            count = self.steps - 1 if is_smooth else self.recorded
             if is_smooth:
                 gains *= erfc((2 * self._angles * self.stride - np.pi) * TAPE_MARGIN / 5) / 2
             for part in slices(len(self._times), 256):

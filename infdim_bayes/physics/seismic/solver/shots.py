@@ -52,6 +52,7 @@ class Acquisition:
         times: Those of the samples.
         derivative: How often the geophones differentiate the displacement in time.
         tape_rate: The fewest snapshots in a unit of time from which to sum a gradient.
+        has_lowpass: Whether the samples leave out what lies far above the band that those snapshots hold.
         memory: The bytes on each rank for the snapshots and their checkpoints.
 
     Attributes:
@@ -67,6 +68,7 @@ class Acquisition:
         times: Array,
         derivative: int,
         tape_rate: float,
+        has_lowpass: bool,
         memory: float,
         counts: Counts,
     ) -> None:
@@ -81,7 +83,8 @@ class Acquisition:
         self._emit = elements.probes(places, vectors, np.array([each.tensor for each in emitters]))
         self.read = elements.probes(survey.receivers, np.eye(elements.dim + 1)[survey.receivers.components])
         self.is_hydrophone = np.asarray(survey.receivers.components) == elements.dim
-        self.timing = lru_cache(3)(partial(TimeSteps, times, [each.wavelet for each in emitters]))
+        passed = tape_rate / 2 if has_lowpass else np.inf
+        self.timing = lru_cache(3)(partial(TimeSteps, times, [each.wavelet for each in emitters], passed))
 
     def stride(self, step: float) -> int:
         """Return how many of these steps may lie between two snapshots."""
