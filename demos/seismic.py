@@ -21,7 +21,7 @@ parser.add_argument("--data", type=Path, help="the folder of marmousi_II_marine.
 parser.add_argument("--output", type=Path, default="results", help="the folder for the results")
 parser.add_argument("--frequency", type=float, default=3.5, help="the guessed wavelet's peak, in Hz")
 parser.add_argument(
-    "--steps", type=int, default=10, help="of L-BFGS in each band, and 4 times as many at the end"
+    "--steps", type=int, default=10, help="of L-BFGS in each band, and up to 12 times as many at the end"
 )
 parser.add_argument("--budget", type=int, help="Hessian products, should the whole Hessian not fit")
 args, world = parser.parse_args(), MPI.COMM_WORLD
@@ -107,7 +107,7 @@ for share in (0.55, 0.9, 1.4, 2.1):
     result = ib.find_map(posterior(share, point), start=result, stop_after=args.steps)
     point = result.point
 result = ib.laplace(
-    posterior(2.1, point), start=result, rtol=0.1, stop_after=4 * args.steps, budget=args.budget
+    posterior(2.1, point), start=result, rtol=0.1, stop_after=12 * args.steps, budget=args.budget
 )
 
 pixels = np.dstack(np.meshgrid(x, z)).reshape(-1, 2)
