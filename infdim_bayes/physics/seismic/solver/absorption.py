@@ -160,7 +160,7 @@ def layer_cells(
     on = [
         points.coordinates(cells)[:, face.points].mean(axis=1) for side in sides for cells, face in side.faces
     ]
-    walls, thickness = _gathered(points, np.concatenate(on)), min(side.thickness for side in sides)
+    walls, thickness = points.gathered(np.concatenate(on)), min(side.thickness for side in sides)
     sources, receivers = absorption.paths
     # An echo turns near the middle of its path, and beyond the wall.
     halves = np.linalg.norm(receivers - sources, axis=1) / 2
@@ -198,17 +198,13 @@ def profiles(
     )
 
 
-def _gathered(points: Quadrature, values: Array) -> Array:
-    return np.concatenate(points.comm.allgather(values))
-
-
 def _has_soft_layer(points: Quadrature, speeds: CellSpeeds, cells: Indices) -> bool:
     """Return whether vs varies so much and so suddenly among these cells of the solid that they guide waves."""
-    vs, (overall, sudden) = _gathered(points, speeds.slowest[cells]), GUIDE_CONTRAST
+    vs, (overall, sudden) = points.gathered(speeds.slowest[cells]), GUIDE_CONTRAST
     if not len(vs) or vs.max() <= overall * vs.min():
         return False
     centres, sizes = (
-        _gathered(points, each) for each in (points.coordinates(cells).mean(axis=1), points.sizes[cells])
+        points.gathered(each) for each in (points.coordinates(cells).mean(axis=1), points.sizes[cells])
     )
     near = KDTree(centres).query_ball_point(centres, 1.01 * sizes)
     return any(vs[others].max() > sudden * own for own, others in zip(vs, near, strict=True))
@@ -236,7 +232,7 @@ def dashpots(
         matrices.append(np.stack([across, areas * np.eye(dim) - across], axis=1))
     if sponge:
         x = points.coordinates().reshape(-1, dim)
-        if not len(walls := _gathered(points, x[on])):
+        if not len(walls := points.gathered(x[on])):
             raise InputError("a sponge lies along absorbing boundaries, and there are none")
         depths = 1 - KDTree(walls).query(x, distance_upper_bound=sponge)[0] / sponge
         damped.append(inside := np.flatnonzero(depths > 1e-6))

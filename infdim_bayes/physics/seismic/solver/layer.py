@@ -91,7 +91,7 @@ def find_sides(
     for side in range(total):
         faces = points.faces_where(labels == side)
         across = np.concatenate([geometry.inverses_on(*each)[:, 0, each[1].axis] for each in faces])
-        across = np.concatenate(points.comm.allgather(across))
+        across = points.gathered(across)
         extents = 1 / np.linalg.norm(across, axis=1)
         thickness = max(float(np.median(extents)), -points.largest(-allowed[(labels == side).any(axis=1)]))
         sides.append(Side(faces, thickness, (across.T * extents**2) @ across / len(across)))
@@ -161,7 +161,7 @@ def _directions(points: Quadrature, normals: Array, surface: Array) -> Array:
     """
     owned = slice(points.space.dofmap.index_map.size_local)
     meets = normals[owned].any(axis=1) & surface[owned].any(axis=1)
-    side, free = (np.concatenate(points.comm.allgather(each[owned][meets])) for each in (normals, surface))
+    side, free = (points.gathered(each[owned][meets]) for each in (normals, surface))
     sines = (side * free).sum(axis=1)
     is_followed = np.abs(sines) < np.sin(MAX_LEAN)
     if np.abs(sines[is_followed]).max(initial=0) < 1e-9:
@@ -219,8 +219,8 @@ def _sides_of_faces(
     """Return the side of each face of each cell, or -1, and the number of sides. Every rank finds them all."""
     is_corner = (points.indices % points.degree == 0).all(axis=0)
     rows = []
-    for face, is_chosen in zip(points.faces, absorbs.T, strict=True):
-        cells, corners = np.flatnonzero(is_chosen), face.points[is_corner[face.points]]
+    for cells, face in points.faces_where(absorbs):
+        corners = face.points[is_corner[face.points]]
         local = nodes[cells[:, None], corners]
         vertices = points.space.dofmap.index_map.local_to_global(local.ravel()).reshape(local.shape)
         centres = points.cells.nodes(cells).mean(axis=1)

@@ -139,6 +139,10 @@ class Quadrature:
         """Return the largest of the values on all ranks."""
         return float(self.comm.allreduce(np.asarray(values, float).max(initial=-np.inf), MPI.MAX))
 
+    def gathered(self, values: np.ndarray) -> np.ndarray:
+        """Return the rows of `values` from all ranks, in the order of the ranks."""
+        return np.concatenate(self.comm.allgather(values))
+
     def faces_where(self, is_chosen: np.ndarray) -> list[tuple[Indices, Face]]:
         """Return each of the `faces` with the cells in which it is chosen, given that by cell and face."""
         return [(np.flatnonzero(each), face) for each, face in zip(is_chosen.T, self.faces, strict=True)]

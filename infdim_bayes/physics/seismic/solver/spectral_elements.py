@@ -225,7 +225,10 @@ class SpectralElements:
             deepest = np.maximum(deepest, depth)
         is_far, shares = (deepest == self.layer * points.degree) & (axes > 0), 1 - self.profiles.grid_damping
         self.normals = self._floor_normals(is_on_floor) * shares[deepest[self.floor], None]
-        surface = [in_mesh[is_water & is_free[:, k]][:, face.points] for k, face in enumerate(points.faces)]
+        surface = [
+            in_mesh[cells[:, None], face.points]
+            for cells, face in points.faces_where(is_free & is_water[:, None])
+        ]
         held = is_far, is_far | nodes.is_among(*surface)[nodes.bases]
         for phase, is_own, is_fixed in zip(self.phases, (in_solid, in_water), held, strict=True):
             phase.damp(*damped)
@@ -283,7 +286,7 @@ class SpectralElements:
         """
         mesh, dim = self.points.mesh, self.dim
         share = own_share(self.comm, len(points))
-        places = np.concatenate(self.comm.allgather(places_of(points, share, mesh, Locator(mesh))))
+        places = self.points.gathered(places_of(points, share, mesh, Locator(mesh)))
         rows = np.flatnonzero(places["rank"] == self.comm.rank)
         with collective_errors(self.comm):
             if not len(rows):
