@@ -150,7 +150,7 @@ def test_the_samples_do_not_alias_the_ringing_of_a_fine_grid(comm):
     """The wavelet's tiny onset rings the grid. An explosion and the acceleration both magnify that."""
     case = replace(CASES["explosion"], reach=4, quantity="acceleration")
     filtered, raw = (case.errors(case.model(comm, 0.25, degree=5, lowpass=each)) for each in (True, False))
-    assert filtered.max() < 0.01
+    assert filtered.max() < 0.005
     assert raw.max() > 0.05
 
 

@@ -74,7 +74,7 @@ class ElasticWaves(TraceModel):
         headroom: The step is stable for speeds this many times the medium's. Faster media take shorter steps.
         precision: "single" also sums gradients at the rate that the band needs, to about 1e-4, and "double" at every
             step. "auto" is single, except where an algorithm needs exact derivatives.
-        lowpass: Whether the traces leave out the grid's own ringing, which lies far above the wavelets' band.
+        lowpass: Whether the traces leave out the grid's own ringing, which lies above the wavelets' band.
         memory: The bytes on each rank for what a gradient keeps of the forward field.
 
     Attributes:

@@ -27,14 +27,15 @@ NEGLECTED_ENERGY = (1e-4, 1e-3)
 
 The first gives the usual rule for a Ricker wavelet, of 2.5 times its peak frequency.
 """
-LOWPASS = 4.0, 0.8
+LOWPASS = 2.0, 0.27
 """The samples' low-pass filter is erfc((f - a) / b) / 2, with these a and b in units of the highest frequency passed.
 
-It keeps the band to 1e-7. Far above the band the grid rings, and the samples would alias that. The onset of Ricker's
+It keeps the band to 1e-7. Above the band the grid rings, and the samples would alias that. The onset of Ricker's
 wavelet, at 2e-5 of its peak, is enough: without the filter it left errors of 9 % in the traces of an explosion in 3D.
+With a filter at twice this frequency, it still left 7 % in the accelerations.
 """
-LOWPASS_REACH = 1.4
-"""The filter looks so many periods of the highest frequency passed ahead. Its envelope has then fallen to 4e-6."""
+LOWPASS_REACH = 3.6
+"""The filter looks so many periods of the highest frequency passed ahead. Its envelope has then fallen to 1e-4."""
 TAPE_MARGIN = 8
 """A wave between its snapshots is interpolated from so many on each side, by a sinc under a Gaussian."""
 MAX_SAMPLER_BYTES = 2**30

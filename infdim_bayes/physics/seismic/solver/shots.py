@@ -52,7 +52,7 @@ class Acquisition:
         times: Those of the samples.
         derivative: How often the geophones differentiate the displacement in time.
         tape_rate: The fewest snapshots in a unit of time from which to sum a gradient.
-        has_lowpass: Whether the samples leave out what lies far above the band that those snapshots hold.
+        has_lowpass: Whether the samples leave out what lies above the band that those snapshots hold.
         memory: The bytes on each rank for the snapshots and their checkpoints.
 
     Attributes:
