@@ -240,6 +240,7 @@ LONG_RUNS = {
     "sheared cells": replace(SMALL, free=0, warp=lambda x: x + np.outer([0.4, 0], x[1])),
     "sides that lean by 6 degrees": replace(SMALL, warp=lambda x: x + np.outer([0.1, 0], x[1])),
     "a slope of 35 degrees": replace(SMALL, warp=slope(0.7)),
+    "a slope of 54 degrees": replace(SMALL, size=0.4, warp=slope(1.4)),
     "a soft layer on a slope": replace(
         SMALL, vs=lambda x: soft_layer(2, 4 / 3)(slope(-0.4)(x[:2])), warp=slope(0.4)
     ),

@@ -24,6 +24,16 @@ def test_waves_that_graze_a_side_are_those_of_an_unbounded_solid(case):
     assert model.discretization.elements.layer > 2
 
 
+def test_a_blunt_corner_absorbs_as_a_right_angle_does():
+    case = Case((4, 4), 0.25, (1.1, -2.1), (3.5, -1), warp=slope(1.0), duration=14)
+    model, places = case.model(MPI.COMM_SELF), case.warp(case.places().T).T
+    offsets = places[1:] - places[0]
+    exact = seismograms(
+        lambda s: unbounded(Solid(1.8, 1, 2), offsets, np.array([0.5, 0.8]), s), RICKER, model.times, 2.0, 1
+    )
+    assert echoes(model()[0], exact)[0] < 0.01
+
+
 @pytest.mark.parametrize("size", [0.5, pytest.param(0.2, marks=pytest.mark.thorough)])
 def test_two_cells_absorb_rayleigh_waves_however_fine_the_mesh(size):
     case = replace(SMALL, size=size)

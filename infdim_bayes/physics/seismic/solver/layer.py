@@ -4,8 +4,7 @@ The absorbing boundary falls into *sides*, which meet at sharp edges. The sides 
 together with the flanks that the earlier ones turn towards it, which fills the edges and the corners. Each point of
 the layer takes the medium of the point of the mesh from which it came. A side is extruded along its normal, or along
 the free surface that it meets, since a kink in that surface would reflect. Along a plane side the layer is then the
-mesh's exact continuation. Along a curved one it ignores the curvature, and so reflects about the wavelength over 25
-radii.
+mesh's exact continuation. Along a curved one it ignores the curvature, and so reflects.
 """
 
 from collections.abc import Sequence
@@ -19,10 +18,15 @@ from infdim_bayes.extend import Array
 from infdim_bayes.fem.geometry.cell_maps import Indices
 from infdim_bayes.physics.seismic.solver.quadrature import Face, Geometry, Quadrature
 
-SHARP = np.cos(np.radians(50))
-"""Two faces meet at a sharp edge if the product of their normals is below this."""
-MAX_LEAN = np.radians(40)
-"""The layer follows a free surface that leaves a side within this angle of its normal."""
+SHARP_CONVEX, SHARP_CONCAVE = np.cos(np.radians([20, 50]))
+"""Two faces meet at a sharp edge if the product of their normals is below these, for each kind of edge.
+
+A convex edge of 45 degrees that was taken for part of a curved side left errors of 30 %. Much blunter ones would be
+filled with thin wedges, which shorten the step. At a concave edge the sides' layers part, which reflects more than a
+bend of under 50 degrees does.
+"""
+MAX_LEAN = np.radians(55)
+"""The layer follows a free surface that leaves a side within this angle of its normal. From 60 degrees, waves grew."""
 DEPTH_BITS = 7
 """A point's `code` holds its depth in nodes beyond each side, in so many bits."""
 MAX_SIDES = 9
@@ -223,7 +227,7 @@ def _sides_of_faces(
         corners = face.points[is_corner[face.points]]
         local = nodes[cells[:, None], corners]
         vertices = points.space.dofmap.index_map.local_to_global(local.ravel()).reshape(local.shape)
-        centres = points.cells.nodes(cells).mean(axis=1)
+        centres = points.coordinates(cells)[:, face.points].mean(axis=1)
         rows.append((vertices, geometry.areas(cells, face, 1.0).sum(axis=1), centres))
     gathered = points.comm.allgather([np.concatenate(each) for each in zip(*rows, strict=True)])
     sides = _sides(*map(np.concatenate, zip(*gathered, strict=True)))
@@ -244,7 +248,9 @@ def _sides(vertices: Indices, areas: Array, centres: Array) -> Indices:
     )
     incidence = coo_array((np.ones(len(faces)), (faces, columns.ravel()))).tocsr()
     first, second = (incidence @ incidence.T).tocoo().coords
-    is_smooth = (normals[first] * normals[second]).sum(axis=1) > SHARP
+    is_convex = ((normals[first] - normals[second]) * (centres[first] - centres[second])).sum(axis=1) > 0
+    cosines = (normals[first] * normals[second]).sum(axis=1)
+    is_smooth = cosines > np.where(is_convex, SHARP_CONVEX, SHARP_CONCAVE)
     graph = coo_array((np.ones(is_smooth.sum()), (first[is_smooth], second[is_smooth])), (len(vertices),) * 2)
     count, patches = connected_components(graph, directed=False)
     touching = coo_array((np.ones(len(first)), (patches[first], patches[second]))).tocsr()
