@@ -9,7 +9,8 @@ from mpi4py import MPI
 from wave_layer import COARSE, ECHOES, LONG_RUNS, RICKER, SMALL, Case, echoes, energies, slope
 
 import infdim_bayes as ib
-from infdim_bayes.physics.seismic.solver import absorption, layer
+from infdim_bayes.physics.seismic.solver import absorption
+from infdim_bayes.physics.seismic.solver.layer import directions
 
 
 @pytest.mark.parametrize(
@@ -48,8 +49,16 @@ def test_the_layer_continues_a_surface_that_meets_a_side_at_a_slant(monkeypatch,
     case = ECHOES[name]
     reference = case.reference(MPI.COMM_SELF, 4)
     assert echoes(case.model(MPI.COMM_SELF, degree=4)()[0], reference)[0] < 0.002
-    monkeypatch.setattr(layer, "MAX_LEAN", 0.0)
+    monkeypatch.setattr(directions, "MAX_LEAN", 1e-6)
     assert echoes(case.model(MPI.COMM_SELF, degree=4)()[0], reference)[0] > 0.015
+
+
+@pytest.mark.thorough
+def test_a_steep_slope_gets_a_deeper_layer():
+    case = replace(SMALL, size=0.3, warp=slope(1.0))
+    reference = case.reference(MPI.COMM_SELF, 4)
+    assert echoes(case.model(MPI.COMM_SELF, degree=4)()[0], reference)[0] < 0.003
+    assert echoes(case.model(MPI.COMM_SELF, degree=4, layer=2)()[0], reference)[0] > 0.015
 
 
 @pytest.mark.parametrize("name", ["open", "free surface", "soft layer, 1 : 5", "a slope of 35 degrees"])

@@ -31,6 +31,16 @@ def test_with_the_layer_water_attenuation_hydrophones_and_a_wavelet(comm):
 
 
 @pytest.mark.thorough
+def test_with_the_sea_floor_on_a_curved_side(comm):
+    domain = ground(comm, (6, 8), is_bent=False)
+    x = domain.geometry.x
+    x[:, 0] += 0.3 * (x[:, 0] - 1.5) * (1 - (x[:, 1] - 1) ** 2)
+    model = sea(domain, precision="double", absorbing="all", nodes_per_wavelength=2)
+    assert comm.allreduce(model.discretization.elements.water.bends.any())
+    assert_exact_derivatives(posterior_of(model, fem.functionspace(domain, ("P", 1))))
+
+
+@pytest.mark.thorough
 def test_on_a_coast_where_both_the_solid_and_the_water_have_a_free_surface(comm):
     medium = ib.Medium(
         vp=2.0, vs=lambda x: 1.0 * ((x[1] < 1.5) | (abs(x[0] - 1.5) < 0.5)), density=1.5, qs=25

@@ -21,19 +21,27 @@ from scipy.spatial import KDTree
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array
 from infdim_bayes.fem.geometry.cell_maps import Indices
-from infdim_bayes.physics.seismic.solver.layer import Side
+from infdim_bayes.physics.seismic.solver.layer.cells import DEPTH_BITS
+from infdim_bayes.physics.seismic.solver.layer.sides import Side, misshapen
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 
 LAYER_NODES = 8, 12, 40
 """By default the layer has the first depth in nodes, or from the second to the third if the waves graze it.
 
-Each is rounded up to whole cells, and to at least two of them.
+Each is rounded up to whole cells, and to at least two of them. The first grows with a side's `slant`, without which a
+slope of 45 degrees left echoes of 3 %.
 """
 GRAZING = 3.0
 """Waves graze a side if an echo's path runs more than this many times as far along it as across it, in the mesh.
 
 The layer then makes up the difference. One of 8 nodes serves only a path that is too long by less than the layer's
 depth. With twice that, it left echoes of 1.2 % on the side itself, where 12 nodes left 0.1 %.
+"""
+DENT = 1.5
+"""The layer is deeper by this many times the depth of a side's dent.
+
+A wave that cuts across a dent fades on its way into the layer, and must grow again on its way out. With a layer just
+as deep as the dent, the traces were 3 % off, and with half of that, waves grew.
 """
 QUADRATIC_NODES = 5.0
 """Up to degree 2, the layer has so many nodes times the largest vp / vs along the sides, within the same upper limit.
@@ -145,9 +153,28 @@ def layer_cells(
     points: Quadrature, absorption: Absorption, speeds: CellSpeeds, sides: list[Side], guided: Indices
 ) -> int:
     """Return the depth of the layer in cells, given the `guided_depths`. The call is collective."""
-    if absorption.layer is not None:
-        return absorption.layer
-    needed = list(guided)
+    limit = (2**DEPTH_BITS - 1) // points.degree
+    dent, place = max((side.dent for side in sides), default=(0.0, []))
+    filling = round(DENT * dent)
+    count = absorption.layer
+    if count is None:
+        count = _cells_beyond_planes(points, absorption, speeds, sides, guided) + filling
+    elif count > limit:
+        raise InputError(f"the layer may be {limit} cells deep at most")
+    if count > limit:
+        raise misshapen(place, "has too deep a dent")
+    if count < filling:
+        raise InputError(
+            f"a layer of {count} cells does not fill the dent in the absorbing boundary near {place}; leave `layer` out"
+        )
+    return count
+
+
+def _cells_beyond_planes(
+    points: Quadrature, absorption: Absorption, speeds: CellSpeeds, sides: list[Side], guided: Indices
+) -> int:
+    """Return the depth of the layer that sides without dents would need."""
+    needed = [*guided, *(round(LAYER_NODES[0] * side.slant) for side in sides)]
     if points.degree <= 2:
         ratios = speeds.fastest / speeds.slowest
         needed += [

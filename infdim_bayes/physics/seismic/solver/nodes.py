@@ -7,9 +7,9 @@ from dolfinx import common, la
 
 from infdim_bayes.extend import Array
 from infdim_bayes.fem.geometry.cell_maps import Indices
-from infdim_bayes.physics.seismic.solver.layer import LayerCells
+from infdim_bayes.physics.seismic.solver.layer.cells import LayerCells
 from infdim_bayes.physics.seismic.solver.quadrature import Quadrature
-from infdim_bayes.runtime.collectives import global_numbers
+from infdim_bayes.runtime.collectives import all_ranks, global_numbers
 from infdim_bayes.runtime.exchange.routes import Route
 
 
@@ -86,9 +86,20 @@ class Nodes:
             values[rows] = table[places]
         return values
 
-    def is_among(self, *lists: Indices) -> np.ndarray:
-        """Return for each node whether it is in one of these lists on any rank."""
+    def bends_of(self, layer: LayerCells) -> Array:
+        """Return the layer's `bends` at each node, in descending order, as means over its cells. It is collective."""
+        if all_ranks(self.comm, not layer.bends.any()):
+            return np.zeros((self.count, 0))
+        volumes, bends = layer.geometry.volumes, -np.sort(-layer.bends)
+        weighted = [volumes * each for each in np.moveaxis(bends, -1, 0)[:-1]] + [volumes]
+        sums = np.column_stack(
+            [np.bincount(self.in_layer.ravel(), each.ravel(), self.count) for each in weighted]
+        )
+        sums = self.complete(sums.astype(float), self.shared, self.places)
+        return sums[:, :-1] / np.maximum(sums[:, -1:], 1e-300)
+
+    def is_among(self, nodes: Indices) -> np.ndarray:
+        """Return for each node whether it is one of these on any rank."""
         marks = np.zeros((self.count, 1))
-        for each in lists:
-            marks[each] = 1.0
+        marks[nodes] = 1.0
         return self.complete(marks, self.shared, self.places)[:, 0] > 0

@@ -8,7 +8,7 @@ from infdim_bayes.extend import Array
 from infdim_bayes.physics.seismic.solver.kernels.cells import strain_entries
 from infdim_bayes.physics.seismic.solver.kernels.filters import Filters, stretch_memories, trapezoidal_filter
 from infdim_bayes.physics.seismic.solver.kernels.steps import Coefficients, Field, Links, Phase
-from infdim_bayes.physics.seismic.solver.layer import depths
+from infdim_bayes.physics.seismic.solver.layer.cells import depths
 from infdim_bayes.physics.seismic.solver.spectral_elements import PhaseElements, SpectralElements, grouped
 from infdim_bayes.runtime.simd import aligned_zeros, lanes_of
 
@@ -168,28 +168,26 @@ class Scheme:
 
     def _cell_stretches(self, phase: PhaseElements) -> tuple[np.ndarray, np.ndarray, float]:
         profiles, lanes, first = self.elements.profiles, lanes_of(self.dtype), len(phase.cells)
-        cells, axes = np.nonzero((phase.sides >= 0) & (not self._is_lossless))
+        cells, axes = np.nonzero(((phase.sides >= 0) | phase.bends.any(axis=1)) & (not self._is_lossless))
         groups, lane = np.divmod(first + cells, lanes)
         counts = np.zeros(-(-len(phase.nodes) // lanes), int)
         np.maximum.at(counts, groups, axes + 1)
         slots, sides = np.append(0, counts.cumsum()), phase.sides[cells, axes, None]
-        gain, decay = trapezoidal_filter(profiles.stretch, profiles.shift, self.step)
-        table = np.stack(
-            [gain, *trapezoidal_filter(-profiles.stretch, profiles.shift + profiles.stretch, self.step)], -1
-        )
+        across = profiles.stretch[sides, depths(phase.codes[cells], np.maximum(sides, 0))]
+        rates = np.where(sides >= 0, across, phase.bends[cells, :, axes])
+        gain, decay = trapezoidal_filter(rates, profiles.shift, self.step)
         stretches = aligned_zeros(slots[-1], phase.nodes.shape[1], 3, lanes, dtype=self.dtype)
-        stretches[slots[groups] + axes, :, :, lane] = table[sides, depths(phase.codes[cells], sides)]
+        for k, each in enumerate([gain, *trapezoidal_filter(-rates, profiles.shift + rates, self.step)]):
+            stretches[slots[groups] + axes, :, k, lane] = each
         return slots, stretches, float(decay)
 
     def _node_stretches(self, phase: PhaseElements) -> tuple[np.ndarray, np.ndarray]:
         profiles, codes = self.elements.profiles, self.elements.nodes.codes[phase.ids[phase.first_in_layer :]]
         sides = np.arange(len(profiles.stretch))
         depth = depths(codes[:, None], sides)
-        strongest = -np.sort(-profiles.stretch[sides, depth], axis=1)
+        strongest = -np.sort(-np.hstack([profiles.stretch[sides, depth], phase.node_bends]), axis=1)
         rates = [profiles.sponge[sides, depth].sum(axis=1)] if profiles.sponge.any() else []
-        rates += [
-            strongest[(depth > 0).sum(axis=1) > k, k] for k in range(min(len(sides), self.elements.dim))
-        ]
+        rates += [each[each > 0] for each in strongest.T[: self.elements.dim]]
         # Each stage is 1 + residue / (pole + i omega). The first two divide by the damping of the grid's waves.
         root = np.sqrt(1 - phase.mass_shares)
         stages = [

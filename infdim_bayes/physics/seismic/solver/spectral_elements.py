@@ -30,14 +30,13 @@ from infdim_bayes.physics.seismic.solver.absorption import (
 )
 from infdim_bayes.physics.seismic.solver.kernels.cells import padded_width
 from infdim_bayes.physics.seismic.solver.kernels.steps import CellArrays, leapfrog_kernel
-from infdim_bayes.physics.seismic.solver.layer import (
-    DEPTH_BITS,
+from infdim_bayes.physics.seismic.solver.layer.cells import (
     LayerCells,
     depths,
     extrude,
-    find_sides,
     joined_geometry,
 )
+from infdim_bayes.physics.seismic.solver.layer.sides import find_sides, nodes_on
 from infdim_bayes.physics.seismic.solver.nodes import Nodes
 from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 from infdim_bayes.runtime.collectives import own_share, require_communicators
@@ -81,6 +80,8 @@ class PhaseElements:
         ids: The number of each node among the `Nodes` of both phases.
         damped_points: The flat indices of the points with dashpots.
         dashpots: The two matrices that multiply the P and the S impedance at each of them.
+        bends: The rates of the stretches along curved sides, as in `LayerCells`.
+        node_bends: Those that each node of the layer has in its mass.
         mass_shares: At each node of the layer, the share of its mass that the highest frequencies feel.
         layer_filters: Those of the last few time steps, which `Scheme` keeps here.
     """
@@ -95,6 +96,7 @@ class PhaseElements:
         in_layer = np.flatnonzero(self._own_cell[layer.origins[:, 0] // self._size] >= 0)
         layer = layer.take(in_layer)
         self.origins, self.codes, self.sides = self._own_points(layer.origins), layer.codes, layer.sides
+        self.bends, self.node_bends = layer.bends, np.zeros((0, 0))
         self.geometry = joined_geometry([Geometry(*(each[cells] for each in geometry)), layer.geometry])
         self.volumes = self.geometry.volumes
         self.nodes = np.concatenate([all_nodes.in_mesh[cells], all_nodes.in_layer[in_layer]])
@@ -118,7 +120,7 @@ class PhaseElements:
     def number(
         self, is_own: np.ndarray, is_on_floor: np.ndarray, is_fixed: np.ndarray, axes: Indices
     ) -> None:
-        """Number the nodes in the kernel's order. `axes` counts the sides beyond which each lies. It is collective."""
+        """Number the nodes in the kernel's order. `axes` counts the stretches of each. It is collective."""
         every, count = self._all_nodes, len(self.nodes)
         # A node's turn is its last cell. Later turns are for those that wait, the damped ones and the layer's.
         turns = np.full(every.count, count)
@@ -203,13 +205,11 @@ class SpectralElements:
         geometry, in_mesh = points.geometry(), points.nodes_in(points.space)
         absorbs, is_free = points.boundary(geometry, absorption.boundary)
         allowed = thicknesses(points, absorption, speeds)
-        sides = find_sides(points, geometry, in_mesh, absorbs & (absorption.layer != 0), allowed)
+        sides = find_sides(points, geometry, in_mesh, absorbs & (absorption.layer != 0), is_free, allowed)
         guided = guided_depths(points, speeds, is_water, sides)
         self.layer = layer_cells(points, absorption, speeds, sides, guided)
-        if self.layer * points.degree >= 2**DEPTH_BITS:
-            raise InputError(f"the layer may be {(2**DEPTH_BITS - 1) // points.degree} cells deep at most")
-        layer = extrude(points, geometry, in_mesh, sides, is_free, self.layer)
         self.profiles = profiles(points, absorption, speeds, sides, guided, self.layer)
+        layer = extrude(points, geometry, in_mesh, sides, self.profiles.stretch)
         self.nodes = nodes = Nodes(points, in_mesh, layer)
         self.phases = self.solid, self.water = [
             PhaseElements(components, nodes, geometry, np.flatnonzero(is_water == (components == 1)), layer)
@@ -224,16 +224,16 @@ class SpectralElements:
             axes += (depth := depths(nodes.codes, side)) > 0
             deepest = np.maximum(deepest, depth)
         is_far, shares = (deepest == self.layer * points.degree) & (axes > 0), 1 - self.profiles.grid_damping
+        bends = nodes.bends_of(layer)
+        axes += (bends > 0).sum(axis=1)
         self.normals = self._floor_normals(is_on_floor) * shares[deepest[self.floor], None]
-        surface = [
-            in_mesh[cells[:, None], face.points]
-            for cells, face in points.faces_where(is_free & is_water[:, None])
-        ]
-        held = is_far, is_far | nodes.is_among(*surface)[nodes.bases]
+        surface = nodes_on(in_mesh, points.faces_where(is_free & is_water[:, None]))
+        held = is_far, is_far | nodes.is_among(surface)[nodes.bases]
         for phase, is_own, is_fixed in zip(self.phases, (in_solid, in_water), held, strict=True):
             phase.damp(*damped)
             phase.number(is_own, is_on_floor, is_fixed, axes)
-            phase.mass_shares = shares[deepest[phase.ids[phase.first_in_layer :]]]
+            in_layer = phase.ids[phase.first_in_layer :]
+            phase.mass_shares, phase.node_bends = shares[deepest[in_layer]], bends[in_layer]
         self.first_pressure = self.solid.count * self.solid.width
         self.size = self.first_pressure + self.water.count
         self.has_water = points.largest(is_water) > 0
