@@ -7,8 +7,8 @@ A perfectly matched layer amplifies any wave whose phase runs against its energy
 
 - The grid has some, at about two nodes for a wavelength. So the layer's mass is multiplied by 1 - b (p / (1 + p))^2,
   where p is i omega over that frequency. This damps them, and hardly touches the band.
-- A plate has some within the band, and so has a soft layer on rock. A side that cuts such a guide gets a sponge, which
-  reflects waves that graze it.
+- A plate has some within the band, and so have a soft layer on rock and a layer that leaves its side at a steep slant.
+  Such a side gets a sponge, which reflects waves that graze it.
 
 The constants were chosen with benchmarks/wave_layer.py, whose cases the figures below refer to.
 """
@@ -28,7 +28,7 @@ from infdim_bayes.physics.seismic.solver.quadrature import Geometry, Quadrature
 LAYER_NODES = 8, 12, 40
 """By default the layer has the first depth in nodes, or from the second to the third if the waves graze it.
 
-Each is rounded up to whole cells, and to at least two of them. The first grows with a side's `slant`, without which a
+Each is rounded up to whole cells, and to at least two of them. They grow with a side's `slant`, without which a
 slope of 45 degrees left echoes of 3 %.
 """
 GRAZING = 3.0
@@ -72,6 +72,11 @@ GUIDE_SPONGE = 0.15
 
 With 0.02, waves grew in a plate and in a layer with an eighth of the speed below it. On every side, a sponge like this
 left echoes of 11 % in "grazing" with two cells.
+"""
+STEEP, STEEP_SPONGE = 1.7, 0.8
+"""A side whose `slant` exceeds the first, as on a slope of 40 degrees, has such a sponge: the second times the excess.
+
+Without it, waves grew in deep layers beyond a slope of 45 degrees. Its echoes ask for the depth of a grazed side.
 """
 PLATE_NODES, SOFT_LAYER_NODES = 48, 24
 """By default the layer is this deep if it cuts a guide, whose waves are long near their cut-off frequencies.
@@ -174,7 +179,7 @@ def _cells_beyond_planes(
     points: Quadrature, absorption: Absorption, speeds: CellSpeeds, sides: list[Side], guided: Indices
 ) -> int:
     """Return the depth of the layer that sides without dents would need."""
-    needed = [*guided, *(round(LAYER_NODES[0] * side.slant) for side in sides)]
+    needed = [*guided, *(round(LAYER_NODES[1 if side.slant > STEEP else 0] * side.slant) for side in sides)]
     if points.degree <= 2:
         ratios = speeds.fastest / speeds.slowest
         needed += [
@@ -214,11 +219,13 @@ def profiles(
     stretch = np.outer(
         slowest**0.6 * fastest**0.4 / (count * thickness), scale * np.sqrt(x) / (1 + margin - x) ** 2
     )
+    slants = np.array([side.slant for side in sides])
+    sponges = np.maximum(GUIDE_SPONGE * (guided > 0), STEEP_SPONGE * (slants - STEEP))
     grid_rate = np.pi * points.degree * min(slowest / thickness, default=1.0)
     centre = min(2 * np.pi * absorption.frequency, grid_rate / 5)  # a coarse mesh serves only a lower band
     return Profiles(
         stretch,
-        stretch * np.outer(guided > 0, GUIDE_SPONGE * x**4),
+        stretch * np.outer(sponges, x**4),
         SHIFT * centre,
         GRID_DAMPING * x**1.5,
         grid_rate,
