@@ -21,7 +21,8 @@ from infdim_bayes.runtime.simd import LANES, aligned_zeros, load, store, zero_ve
 MIN_BATCH = 4
 """From so many columns on, a product reads the matrix once for several of them, which repays interleaving them."""
 
-_homes: list[MPI.Comm] = []
+_homes: list[tuple[MPI.Comm, PETSc.Vec]] = []
+"""Each lasting communicator, with the object that keeps PETSc's duplicate of it alive."""
 
 
 def home_comm(comm: MPI.Comm) -> MPI.Comm:
@@ -30,11 +31,14 @@ def home_comm(comm: MPI.Comm) -> MPI.Comm:
     In parallel, PETSc frees a dropped object only when all ranks ask, through the object's communicator.
     With one lasting communicator for each group of ranks, every call here can free all that was dropped,
     also what belonged to a mesh that is gone.
+
+    PETSc frees its own duplicate of a communicator with the last object on it, and makes another with the next.
+    Ranks collect garbage at different times, so one could do that alone, and would then hang. So one object stays.
     """
-    home = next((known for known in _homes if same_ranks(comm, known)), None)
+    home = next((known for known, _ in _homes if same_ranks(comm, known)), None)
     if home is None:
         home = comm.Dup()
-        _homes.append(home)
+        _homes.append((home, PETSc.Vec().create(home)))
     PETSc.garbage_cleanup(home)
     return home
 

@@ -41,6 +41,28 @@ MPI.COMM_WORLD.Barrier()
     assert "KeyError: 'only here'" in job.stderr
 
 
+def test_a_matrix_that_one_rank_collects_before_its_solver_does_not_hang_the_job():
+    """That rank then frees the matrix with the solver, and is left with no PETSc object while the other has one."""
+    script = """
+import gc
+import infdim_bayes as ib
+from dolfinx import fem, mesh
+from mpi4py import MPI
+gc.disable()
+V = fem.functionspace(mesh.create_unit_square(MPI.COMM_WORLD, 4, 4), ("Lagrange", 1))
+for _ in range(2):
+    prior = ib.EllipticPrior(V, gamma=1, delta=1, petsc_options={"ksp_type": "cg", "pc_type": "jacobi"})
+    prior.sample(1, seed=0)
+    cycle = [prior._stiffness]
+    cycle.append(cycle)
+    del cycle, prior
+    if MPI.COMM_WORLD.rank == 0:
+        gc.collect()
+print("ended")
+"""
+    assert python("-c", script, ranks=2, timeout=60).stdout.count("ended") == 2
+
+
 def test_one_group_works_while_the_other_waits(tmp_path):
     script = f"""
 import infdim_bayes as ib
