@@ -200,6 +200,7 @@ ECHOES = {
     "sides that lean by 6 degrees": replace(SMALL, size=0.5, warp=lambda x: x + np.outer([0.1, 0], x[1])),
     "a slope of 10 degrees": replace(SMALL, size=0.5, warp=slope(0.18)),
     "a slope of 35 degrees": replace(SMALL, size=0.4, warp=slope(0.7)),
+    "a slope of 54 degrees": replace(SMALL, size=0.2, warp=slope(1.4), options={"degree": 4}),
     "degree 2": replace(SMALL, size=0.125, options={"degree": 2}),
     "degree 3": replace(SMALL, size=0.3, options={"degree": 3}),
     "degree 6": replace(SURFACE, size=1, options={"degree": 6}),

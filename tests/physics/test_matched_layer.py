@@ -74,8 +74,12 @@ def test_the_energy_stays_away_for_100_000_steps(name):
 
 @pytest.mark.parametrize(
     ("name", "damping", "duration"),
-    [("open", "GRID_DAMPING", 400), ("plate", "GUIDE_SPONGE", 200)],
-    ids=["waves of the grid", "guided waves"],
+    [
+        ("open", "GRID_DAMPING", 400),
+        ("plate", "GUIDE_SPONGE", 200),
+        ("a slope of 54 degrees", "STEEP_SPONGE", 200),
+    ],
+    ids=["waves of the grid", "guided waves", "a steep slope"],
 )
 def test_waves_that_grow_without_their_damping_are_refused(monkeypatch, name, damping, duration):
     case = replace(LONG_RUNS[name], duration=duration)
