@@ -242,6 +242,12 @@ LONG_RUNS = {
     "sides that lean by 6 degrees": replace(SMALL, warp=lambda x: x + np.outer([0.1, 0], x[1])),
     "a slope of 35 degrees": replace(SMALL, warp=slope(0.7)),
     "a slope of 54 degrees": replace(SMALL, size=0.4, warp=slope(1.4)),
+    "a slope over a level bottom": Case(
+        free=1, warp=lambda x: x + np.outer([0, 0.73], np.minimum(x[0], 4) * (1 + x[1] / 8))
+    ),
+    "a steep hill in the bottom": Case(
+        size=0.4, free=1, warp=lambda x: x + np.outer([0, 4], np.exp(-((x[0] / 2 - 6) ** 2)))
+    ),
     "a soft layer on a slope": replace(
         SMALL, vs=lambda x: soft_layer(2, 4 / 3)(slope(-0.4)(x[:2])), warp=slope(0.4)
     ),

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from exact_waves import Solid, seismograms, unbounded
 from mpi4py import MPI
 from wave_layer import COARSE, RICKER, echoes, energies
 from wave_shapes import BOX, SHAPES, Shape, ball, cube, mesh_of, where
@@ -37,10 +38,27 @@ def test_a_disc_needs_its_curvature(monkeypatch):
     assert error_of("small disc") > 0.05
 
 
-def test_a_dent_needs_a_deeper_layer(monkeypatch):
+def test_paths_across_a_dent_need_a_deeper_layer(monkeypatch):
     assert error_of("long waves") < 0.005
     monkeypatch.setattr(absorption, "DENT", 0.0)
     assert error_of("long waves") > 0.01
+
+
+def test_a_dent_that_no_path_crosses_costs_nothing():
+    source, receivers, times = np.array([-2, 1.0]), np.array([[2, 1.0], [4, 0.5]]), np.arange(0, 20, 0.2)
+    model = ib.ElasticWaves(
+        mesh_of(MPI.COMM_SELF, SHAPES["long waves"].cells),
+        ib.Medium(vp=1.8, vs=1, density=2),
+        ib.PointForce(source, [0.5, 0.8], RICKER),
+        receivers,
+        times,
+        absorbing="all",
+        degree=5,
+    )
+    solid, force = Solid(1.8, 1, 2), np.array([0.5, 0.8])
+    exact = seismograms(lambda s: unbounded(solid, receivers - source, force, s), RICKER, times, 2.0)
+    assert echoes(model()[0], exact)[1] < 0.01
+    assert model.discretization.elements.layer <= 3
 
 
 @pytest.mark.parametrize("cut", [0.0, 0.6])
@@ -88,10 +106,10 @@ def test_the_layer_does_not_depend_on_the_ranks(comm, shape):
 @pytest.mark.split
 def test_what_cannot_be_matched_is_refused_with_its_place(comm):
     notched = replace(SHAPES["step"], cells=where(BOX, lambda x, y: (abs(x) > 0.6) | (y < 2.4)))
-    with pytest.raises(ib.InputError, match=r"notched or too irregular near \[-?0\.6, .*layer=0"):
+    with pytest.raises(ib.InputError, match=r"notched, .* near \(-?0\.6, .*layer=0"):
         notched.model(comm, **COARSE)
     assert notched.model(comm, layer=0, **COARSE).discretization.elements.layer == 0
-    with pytest.raises(ib.InputError, match=r"2 cells does not fill the dent .* near \[0\.0, 0\.0\]"):
+    with pytest.raises(ib.InputError, match=r"across a dent .* near \(.*\), deeper than a layer of 2 cells"):
         SHAPES["L"].model(comm, layer=2)
-    with pytest.raises(ib.InputError, match=r"too deep a dent near \[0\.0, 0\.0\]"):
+    with pytest.raises(ib.InputError, match=r"has a deep dent, .* near \(.*layer=0"):
         Shape(where(cube(60, 60) * 18, lambda x, y: (x < 0) | (y < 0)), (0, 18)).model(comm, 4, degree=4)

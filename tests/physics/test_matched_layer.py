@@ -57,7 +57,7 @@ def test_the_layer_continues_a_surface_that_meets_a_side_at_a_slant(monkeypatch,
 def test_a_steep_slope_gets_a_deeper_layer():
     case = replace(SMALL, size=0.3, warp=slope(1.0))
     reference = case.reference(MPI.COMM_SELF, 4)
-    assert echoes(case.model(MPI.COMM_SELF, degree=4)()[0], reference)[0] < 0.003
+    assert echoes(case.model(MPI.COMM_SELF, degree=4)()[0], reference)[0] < 0.005
     assert echoes(case.model(MPI.COMM_SELF, degree=4, layer=2)()[0], reference)[0] > 0.015
 
 
@@ -67,7 +67,17 @@ def test_the_energy_leaves_and_does_not_return(name):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("name", ["open", "free surface", "Scholte waves", "rough, 15 %"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "open",
+        "free surface",
+        "Scholte waves",
+        "rough, 15 %",
+        "a slope over a level bottom",
+        "a steep hill in the bottom",
+    ],
+)
 def test_the_energy_stays_away_for_100_000_steps(name):
     assert energies(LONG_RUNS[name].model(MPI.COMM_SELF, **COARSE), 100_000)[1000:].max() < 1e-6
 

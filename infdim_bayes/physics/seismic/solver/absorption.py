@@ -37,11 +37,11 @@ GRAZING = 3.0
 The layer then makes up the difference. One of 8 nodes serves only a path that is too long by less than the layer's
 depth. With twice that, it left echoes of 1.2 % on the side itself, where 12 nodes left 0.1 %.
 """
-DENT = 1.5
-"""The layer is deeper by this many times the depth of a side's dent.
+DENT = 2.0
+"""The layer is deeper by this many times the depth at which the survey's paths cut across a dent of a side.
 
-A wave that cuts across a dent fades on its way into the layer, and must grow again on its way out. With a layer just
-as deep as the dent, the traces were 3 % off, and with half of that, waves grew.
+Such a wave fades on its way into the layer, and must grow again on its way out. With a layer just as deep as the
+dent, the traces were 3 % off.
 """
 QUADRATIC_NODES = 5.0
 """Up to degree 2, the layer has so many nodes times the largest vp / vs along the sides, within the same upper limit.
@@ -73,10 +73,11 @@ GUIDE_SPONGE = 0.15
 With 0.02, waves grew in a plate and in a layer with an eighth of the speed below it. On every side, a sponge like this
 left echoes of 11 % in "grazing" with two cells.
 """
-STEEP, STEEP_SPONGE = 1.7, 0.8
-"""A side whose `slant` exceeds the first, as on a slope of 40 degrees, has such a sponge: the second times the excess.
+STEEP, STEEP_SPONGE = 1.25, 0.6
+"""A side whose `steepest` slant exceeds the first has such a sponge, of the second times the excess.
 
-Without it, waves grew in deep layers beyond a slope of 45 degrees. Its echoes ask for the depth of a grazed side.
+That is from a slope of 27 degrees. Without it, waves grew where a slope of 33 degrees fell towards a side over a level
+bottom. Its echoes ask for the depth of a grazed side. A layer that fans out needs none, and would echo by 5 %.
 """
 PLATE_NODES, SOFT_LAYER_NODES = 48, 24
 """By default the layer is this deep if it cuts a guide, whose waves are long near their cut-off frequencies.
@@ -159,27 +160,26 @@ def layer_cells(
 ) -> int:
     """Return the depth of the layer in cells, given the `guided_depths`. The call is collective."""
     limit = (2**DEPTH_BITS - 1) // points.degree
-    dent, place = max((side.dent for side in sides), default=(0.0, []))
-    filling = round(DENT * dent)
-    count = absorption.layer
-    if count is None:
-        count = _cells_beyond_planes(points, absorption, speeds, sides, guided) + filling
-    elif count > limit:
+    cut, place = max((side.cut for side in sides), default=(0.0, ""))
+    filling, count = round(DENT * cut), absorption.layer
+    if count is not None and count > limit:
         raise InputError(f"the layer may be {limit} cells deep at most")
-    if count > limit:
-        raise misshapen(place, "has too deep a dent")
-    if count < filling:
+    needed = _cells_beyond_planes(points, absorption, speeds, sides, guided) + filling
+    if needed > limit and (count is None or count < filling):
+        raise misshapen(place, "has a deep dent, across which the waves' paths run,")
+    if count is not None and count < filling:
         raise InputError(
-            f"a layer of {count} cells does not fill the dent in the absorbing boundary near {place}; leave `layer` out"
+            f"the waves' paths run across a dent in the absorbing boundary near {place}, deeper than a layer of "
+            f"{count} cells can carry them; leave `layer` out"
         )
-    return count
+    return needed if count is None else count
 
 
 def _cells_beyond_planes(
     points: Quadrature, absorption: Absorption, speeds: CellSpeeds, sides: list[Side], guided: Indices
 ) -> int:
-    """Return the depth of the layer that sides without dents would need."""
-    needed = [*guided, *(round(LAYER_NODES[1 if side.slant > STEEP else 0] * side.slant) for side in sides)]
+    """Return the depth of the layer that serves paths which stay within the mesh."""
+    needed = [*guided, *(int(LAYER_NODES[1 if side.steepest > STEEP else 0] * side.slant) for side in sides)]
     if points.degree <= 2:
         ratios = speeds.fastest / speeds.slowest
         needed += [
@@ -219,7 +219,7 @@ def profiles(
     stretch = np.outer(
         slowest**0.6 * fastest**0.4 / (count * thickness), scale * np.sqrt(x) / (1 + margin - x) ** 2
     )
-    slants = np.array([side.slant for side in sides])
+    slants = np.array([side.steepest for side in sides])
     sponges = np.maximum(GUIDE_SPONGE * (guided > 0), STEEP_SPONGE * (slants - STEEP))
     grid_rate = np.pi * points.degree * min(slowest / thickness, default=1.0)
     centre = min(2 * np.pi * absorption.frequency, grid_rate / 5)  # a coarse mesh serves only a lower band

@@ -63,9 +63,9 @@ class Watch:
         if energy > max(GROWTH * self._least, FLOOR * self._peak):
             raise SolveError(
                 f"waves grow in the absorbing layer, within a time of {step * self._step:.3g} from the start. A guide "
-                "that meets an absorbing side can cause that, such as a very soft layer or channel. Make the model for "
-                "a medium that has the guide, shorten the record, or absorb with layer=0 and a sponge of some "
-                "wavelengths"
+                "that meets an absorbing side can cause that, such as a very soft layer or channel, and so can a high "
+                "step in that side. Make the model for a medium that has the guide, level the side, shorten the "
+                "record, or absorb with layer=0 and a sponge of some wavelengths"
             )
         if step - INTERVAL > self._quiet:
             self._least = min(self._least, max(energy, self._last))

@@ -205,7 +205,9 @@ class SpectralElements:
         geometry, in_mesh = points.geometry(), points.nodes_in(points.space)
         absorbs, is_free = points.boundary(geometry, absorption.boundary)
         allowed = thicknesses(points, absorption, speeds)
-        sides = find_sides(points, geometry, in_mesh, absorbs & (absorption.layer != 0), is_free, allowed)
+        sides = find_sides(
+            points, geometry, in_mesh, absorbs & (absorption.layer != 0), is_free, allowed, absorption.paths
+        )
         guided = guided_depths(points, speeds, is_water, sides)
         self.layer = layer_cells(points, absorption, speeds, sides, guided)
         self.profiles = profiles(points, absorption, speeds, sides, guided, self.layer)

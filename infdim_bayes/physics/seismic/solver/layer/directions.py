@@ -14,11 +14,9 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import nnls
-from scipy.spatial import ConvexHull
 
 from infdim_bayes.extend import Array
 from infdim_bayes.fem.geometry.cell_maps import Indices
-from infdim_bayes.linalg.blocks import slices
 
 FLAT = np.radians(25)
 """A patch whose normals all lie within this angle of one direction takes that, which costs the least."""
@@ -85,20 +83,6 @@ def directions_of(corners: Corners) -> Array:
 def leans(directions: Array, corners: Corners) -> Array:
     """Return the angle between the direction and the normal at each corner."""
     return np.arccos(np.clip(np.vecdot(unit(directions), corners.normals), -1, 1))
-
-
-def dents(directions: Array, corners: Corners) -> Array:
-    """Return for each corner of a patch the depth r at which the layer leaves the patch's convex hull."""
-    _, firsts, labels = np.unique(corners.vertices, return_index=True, return_inverse=True)
-    places, directions = (each.reshape(labels.size, -1)[firsts] for each in (corners.places, directions))
-    places -= places.mean(axis=0)
-    found, extents = np.zeros(len(places)), np.linalg.svd(places, compute_uv=False)
-    if extents[-1] > 1e-6 * extents[0]:
-        planes = ConvexHull(places, qhull_options="QJ").equations.T
-        for rows in slices(len(places), 256):
-            gaps, rates = -places[rows] @ planes[:-1] - planes[-1], directions[rows] @ planes[:-1]
-            found[rows] = np.divide(gaps, rates, np.full(gaps.shape, np.inf), where=rates > 0.01).min(axis=1)
-    return found[labels].reshape(corners.vertices.shape)
 
 
 def _axis(normals: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
 
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array
@@ -13,7 +14,6 @@ from infdim_bayes.fem.geometry.cell_maps import Indices
 from infdim_bayes.physics.seismic.solver.layer.directions import (
     EDGES,
     Corners,
-    dents,
     directions_of,
     leans,
     means_over,
@@ -29,6 +29,8 @@ Blunter edges would be filled with thin wedges, which shorten the step.
 """
 MAX_SLANT = np.radians(60)
 """A boundary is refused if the layer would leave it at a greater angle to its normal, where waves grew."""
+PATH_POINTS = 33
+"""A path is tried at so many points for whether it leaves the mesh."""
 MAX_SIDES = 9
 """The codes of the layer's points hold this many sides. Where there are more, some that do not touch count as one."""
 
@@ -40,16 +42,18 @@ class Side(NamedTuple):
         faces: For each face of the reference cell, this rank's cells in which it lies on the side.
         directions: Those of the layer, at the corners of these faces in their order.
         thickness: That of the layer's cells beyond it.
-        dent: How many of those cells it takes to fill its deepest dent, and where that is.
+        cut: How many of those cells deep the survey's straight paths run where they cut across a dent, and the place.
         slant: The mean of 1 / cos^2 of the angles between the directions and the normals.
+        steepest: Its greatest value on the faces beyond which the layer does not fan out.
         facing: The mean over its faces of the normal's outer product with itself.
     """
 
     faces: Sequence[tuple[Indices, Face]]
     directions: Array
     thickness: float
-    dent: tuple[float, list[float]]
+    cut: tuple[float, str]
     slant: float
+    steepest: float
     facing: Array
 
     @property
@@ -70,12 +74,12 @@ class Edges(NamedTuple):
     ends: Indices
 
 
-def misshapen(place: list[float], fault: str) -> InputError:
+def misshapen(place: str, fault: str) -> InputError:
     """Return the error for an absorbing boundary that no layer can be matched to."""
     return InputError(
-        f"the absorbing boundary {fault} near {place}, where a layer cannot be matched to it. "
-        "Fill it in, or leave it out of `absorbing` if it is a free surface. Dashpots, with layer=0, take any shape "
-        "but echo"
+        f"the absorbing boundary {fault} near {place}, where a layer cannot be matched to it. Make it flatter, as with "
+        "a level bottom under hills, or leave that part out of `absorbing` if it is a free surface. Dashpots, with "
+        "layer=0, take any shape but echo"
     )
 
 
@@ -86,6 +90,7 @@ def find_sides(
     absorbs: np.ndarray,
     is_free: np.ndarray,
     allowed: Array,
+    paths: tuple[Array, Array],
 ) -> list[Side]:
     """Return the sides of the absorbing boundary. The call is collective, and every rank finds them all.
 
@@ -95,6 +100,7 @@ def find_sides(
         is_free: Whether it lies on a free surface.
         allowed: The thickness that the waves allow beyond each cell. A side's cells take the least of these, unless
             the mesh's own are typically thicker.
+        paths: The places of the source and of the receiver, each for the same traces.
     """
     if not points.largest(absorbs) > 0:
         return []
@@ -102,8 +108,9 @@ def find_sides(
     edges = _shared_edges(corners)
     patches, directions = _patches(corners, edges)
     if (angles := leans(directions, corners)).max() > MAX_SLANT:
-        raise misshapen(_greatest(angles, corners)[1], "is notched or too irregular")
-    hollows = _by_patch(patches, lambda faces: dents(directions[faces], corners.take(faces)))
+        raise misshapen(_greatest(angles, corners)[1], "is notched, or bends too steeply,")
+    cuts, slants = _cuts(corners, edges, directions, paths), np.cos(angles) ** -2
+    is_parallel = np.ptp(directions, axis=1).max(axis=1) < 1e-9
     numbers, own = _numbers(corners, edges.faces, patches), global_numbers(points.comm, absorbs.sum())
     labels, sides = np.full(absorbs.shape, -1), []
     labels.T[absorbs.T] = numbers[own]
@@ -114,17 +121,32 @@ def find_sides(
         extents = 1 / np.linalg.norm(across, axis=1)
         thickness = max(float(np.median(extents)), -points.largest(-allowed[(labels == side).any(axis=1)]))
         facing = (across.T * extents**2) @ across / len(across)
-        depth, place = _greatest(hollows[numbers == side], corners.take(numbers == side))
-        slant = float(np.mean(np.cos(angles[numbers == side]) ** -2))
-        mine = directions[own][numbers[own] == side]
-        sides.append(Side(faces, mine, thickness, (depth / thickness, place), slant, facing))
+        is_on = numbers == side
+        depth, place = _greatest(cuts[is_on], corners.take(is_on))
+        slant, steepest = slants[is_on].mean(), slants[is_on & is_parallel].max(initial=1.0)
+        mine = directions[own][is_on[own]]
+        sides.append(Side(faces, mine, thickness, (depth / thickness, place), slant, steepest, facing))
     return sides
 
 
-def _greatest(values: Array, corners: Corners) -> tuple[float, list[float]]:
+def _cuts(corners: Corners, edges: Edges, directions: Array, paths: tuple[Array, Array]) -> Array:
+    """Return for each corner the greatest depth in the layer of the paths' points that are nearest to its face."""
+    centres, normals = corners.places.mean(axis=1), corners.normals.mean(axis=1)
+    cuts, (first, second) = np.zeros(len(centres)), edges.faces
+    is_concave = np.vecdot(normals[first] - normals[second], unit(centres[first] - centres[second])) < -1e-6
+    if is_concave.any():
+        sources, receivers = paths
+        x = np.concatenate(sources + np.linspace(0, 1, PATH_POINTS)[:, None, None] * (receivers - sources))
+        faces, rates = KDTree(centres).query(x)[1], np.vecdot(directions.mean(axis=1), normals)
+        np.maximum.at(cuts, faces, np.vecdot(x - centres[faces], normals[faces]) / rates[faces])
+    return np.broadcast_to(cuts[:, None], corners.vertices.shape)
+
+
+def _greatest(values: Array, corners: Corners) -> tuple[float, str]:
     """Return the greatest of these values at the corners, and its place as a message gives it."""
     place = corners.places[np.unravel_index(values.argmax(), values.shape)]
-    return float(values.max()), (place.round(6) + 0.0).tolist()
+    place = np.where(np.abs(place) > 1e-9 * np.abs(corners.places).max(), place, 0.0)
+    return float(values.max()), f"({', '.join(f'{each:.7g}' for each in place)})"
 
 
 def _corners(
