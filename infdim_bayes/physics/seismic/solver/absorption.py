@@ -164,18 +164,20 @@ def layer_cells(
     filling, count = round(DENT * cut), absorption.layer
     if count is not None and count > limit:
         raise InputError(f"the layer may be {limit} cells deep at most")
-    needed = _cells_beyond_planes(points, absorption, speeds, sides, guided) + filling
-    if needed > limit and (count is None or count < filling):
+    if count is not None and count >= filling:
+        return count
+    needed = _cells_for_inner_paths(points, absorption, speeds, sides, guided) + filling
+    if needed > limit:
         raise misshapen(place, "has a deep dent, across which the waves' paths run,")
-    if count is not None and count < filling:
+    if count is not None:
         raise InputError(
             f"the waves' paths run across a dent in the absorbing boundary near {place}, deeper than a layer of "
             f"{count} cells can carry them; leave `layer` out"
         )
-    return needed if count is None else count
+    return needed
 
 
-def _cells_beyond_planes(
+def _cells_for_inner_paths(
     points: Quadrature, absorption: Absorption, speeds: CellSpeeds, sides: list[Side], guided: Indices
 ) -> int:
     """Return the depth of the layer that serves paths which stay within the mesh."""
@@ -211,7 +213,7 @@ def profiles(
     count: int,
 ) -> Profiles:
     """Return those of a layer that is `count` cells deep. The call is collective."""
-    x = np.append(0, np.add.outer(np.arange(count), points.line[1:])) / max(count, 1)
+    x = points.line_through(count) / max(count, 1)
     thickness = np.array([side.thickness for side in sides])
     slowest = np.array([-points.largest(-speeds.slowest[side.cells]) for side in sides])
     fastest = np.array([points.largest(speeds.fastest[side.cells]) for side in sides])

@@ -90,6 +90,10 @@ class Quadrature:
                 (np.abs(own - own[:, :1]).max(axis=(1, 2, 3)) < 1e-12 * self.sizes[part]).all()
             )
 
+    def line_through(self, count: int) -> Array:
+        """Return the places of the nodes along so many cells of the length 1."""
+        return np.append(0, np.add.outer(np.arange(count), self.line[1:]))
+
     def _jacobians(self, points: slice = slice(None)) -> Iterator[tuple[slice, Array]]:
         """Yield some cells at a time, with their Jacobians by cell, point, coordinate and reference axis."""
         table = self.cells.element.tabulate(1, self._reference[points])[1:, :, :, 0]

@@ -121,8 +121,7 @@ def _extruded(
     curvature = np.insert(curvatures(_along_face(points, steps), tangents.swapaxes(2, 3)), 0, 0.0, axis=-1)
     curvature[curvature < 1e-9] = 0.0
     if curvature.any() or bends.any():
-        lengths = np.append(0, np.add.outer(np.arange(count), points.line[1:]))
-        growth = 1 + spread(curvature) * lengths[depth, None]
+        growth = 1 + spread(curvature) * points.line_through(count)[depth, None]
         inverses, volumes = spread(inverses) / growth[..., None], volumes * growth.prod(axis=-1)
         bends = (spread(bends) + spread(curvature) * _integrals(points, rates)[depth, None]) / growth
     else:

@@ -2,8 +2,8 @@
 
 The layer holds the points x + r D(x), for x on the patch and a complex depth r. It is perfectly matched for any field
 D, but the kernel can only stretch a cell along its own axes. So along each edge of a face, D must change by a multiple
-of that edge, which is the *curvature* there. Three fields do so,
-and they still do once a constant vector is added, which turns them along a free surface, where a kink would reflect.
+of that edge, which is the *curvature* there. Three fields do so, and they still do once a constant vector is added.
+That vector turns them along a free surface, where a kink would reflect.
 
 - A constant one does on any patch, however rough.
 - The normals do on a convex curve, and on a convex surface whose edges follow its lines of curvature, as a cylinder's.

@@ -11,6 +11,7 @@ from scipy.spatial import KDTree
 from infdim_bayes.errors import InputError
 from infdim_bayes.extend import Array
 from infdim_bayes.fem.geometry.cell_maps import Indices
+from infdim_bayes.fem.geometry.locate import point_text
 from infdim_bayes.physics.seismic.solver.layer.directions import (
     EDGES,
     Corners,
@@ -146,7 +147,7 @@ def _greatest(values: Array, corners: Corners) -> tuple[float, str]:
     """Return the greatest of these values at the corners, and its place as a message gives it."""
     place = corners.places[np.unravel_index(values.argmax(), values.shape)]
     place = np.where(np.abs(place) > 1e-9 * np.abs(corners.places).max(), place, 0.0)
-    return float(values.max()), f"({', '.join(f'{each:.7g}' for each in place)})"
+    return float(values.max()), point_text(place)
 
 
 def _corners(
